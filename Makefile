@@ -1,0 +1,24 @@
+PYTHON ?= python3
+VENV ?= .venv
+
+.PHONY: demo test lint
+
+demo: $(VENV)/.runtime
+	$(VENV)/bin/nnlab train
+
+test: $(VENV)/.dev
+	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4
+
+lint: $(VENV)/.dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+$(VENV)/.runtime: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install -q -e .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.runtime
+	$(VENV)/bin/python -m pip install -q -e ".[dev]"
+	touch $@

@@ -1,0 +1,73 @@
+"""Checks of settings. Each returns the value in its plain form or says what is wrong with it."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def _scalar(value: Any) -> Any:
+    is_scalar_array = isinstance(value, np.ndarray | np.generic | jax.Array) and value.ndim == 0
+    return value.item() if is_scalar_array else value
+
+
+def count(name: str, value: Any, minimum: int = 1) -> int:
+    """A whole number of at least `minimum`."""
+    value = _scalar(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, got {value!r}")
+    return int(value)
+
+
+def number(name: str, value: Any, low: float = 0.0, below: float = math.inf) -> float:
+    """A finite number in [low, below)."""
+    value = _scalar(value)
+    if not isinstance(value, int | float) or not (math.isfinite(value) and low <= value < below):
+        raise ValueError(f"{name} must be a finite number in [{low:g}, {below:g}), got {value!r}")
+    return float(value)
+
+
+def shape(name: str, value: Any) -> tuple[int, ...]:
+    """A tuple of positive sizes; a lone size stands for a tuple of one."""
+    sizes = value if np.iterable(value) else (value,)
+    return tuple(count(f"each size in {name}", size) for size in sizes)
+
+
+def choice(name: str, value: Any, options: Collection[str]) -> str:
+    """One of the `options`."""
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(options)}; got {value!r}")
+    return value
+
+
+def random_key(key: Any) -> jax.Array:
+    """One typed random key, from `jax.random.key` or `jax.random.PRNGKey`."""
+    if isinstance(key, jax.Array | np.ndarray):
+        if key.dtype == jnp.uint32 and key.ndim == 1:
+            return jax.random.wrap_key_data(key)
+        if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0:
+            return jnp.asarray(key)
+    raise ValueError(f"key must be one random key, such as jax.random.key(0); got {key!r}")
+
+
+def spec(name: str, value: Any, base: type, example: str) -> None:
+    """Insist on an instance of `base` that is safe as a key of JAX's cache of compiled code."""
+    if not isinstance(value, base):
+        raise ValueError(f"{name} must be a {base.__name__}, such as {example}; got {value!r}")
+    # Attributes that `==` does not see would let two different specs run each other's code.
+    fields = getattr(value, "__dataclass_fields__", {})
+    own_fields = "__dataclass_fields__" in vars(type(value))
+    try:
+        hash(value)
+        safe = own_fields or set(vars(value)) <= set(fields)
+    except TypeError:
+        safe = False
+    if not safe:
+        raise ValueError(
+            f"{name} ({type(value).__name__}) must be a @dataclasses.dataclass(frozen=True) whose "
+            "fields are hashable; use tuples for lists, and keep arrays in the parameters"
+        )

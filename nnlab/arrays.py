@@ -1,0 +1,145 @@
+"""The boundary where users' arrays, lists and tables become checked floating-point JAX arrays."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+Shape: TypeAlias = tuple[int, ...]
+Params: TypeAlias = dict[str, Any]
+AnyArray: TypeAlias = np.ndarray | jax.Array
+
+_BLOCK = 1 << 18  # elements handled at once, so that no temporary grows with the data
+_ALIGNMENT = 64  # bytes; the CPU backend adopts a buffer aligned like this without a copy
+
+
+def is_traced(array: Any) -> bool:
+    """Whether the values are hidden by `jit`, `vmap` or `grad`."""
+    return isinstance(array, jax.core.Tracer)
+
+
+def as_array(name: str, value: Any) -> AnyArray:
+    """`value` as an array of real numbers in its own precision, without a copy where possible."""
+    if np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked entries; fill them in or drop their rows")
+    try:
+        array = value if isinstance(value, jax.Array) else np.asarray(value)
+    except jax.errors.TracerArrayConversionError:
+        array = jnp.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"the rows of {name} differ in length; give each the same") from error
+    if array.ndim == 0:
+        raise ValueError(f"{name} must be an array with one example a row, got {value!r:.60}")
+    if array.dtype.kind in "OUST":
+        return _from_objects(name, np.asarray(array), value)
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+        raise ValueError(f"{name} must hold real numbers, got {array.dtype}; convert it first")
+    return array
+
+
+def _from_objects(name: str, array: np.ndarray, source: Any) -> np.ndarray:
+    """Tables that mix column types arrive as objects."""
+    try:
+        return array.astype(np.float64)
+    except (TypeError, ValueError):
+        for index, cell in np.ndenumerate(array):
+            try:
+                float(cell)
+            except (TypeError, ValueError):
+                raise ValueError(
+                    f"{name} holds {str(cell)!r:.40} at {place(index, source)}, which is not a "
+                    "number; encode text as numbers and fill in missing values"
+                ) from None
+        raise
+
+
+def place(index: Shape, source: Any = None) -> str:
+    """An index in words. Rows and columns count from 0, and a table's columns go by name."""
+    row, *rest = (int(i) for i in index)
+    if len(rest) != 1:
+        return f"row {row}" + (f", position {tuple(rest)}" if rest else "")
+    column = list(source.columns)[rest[0]] if hasattr(source, "columns") else rest[0]
+    return f"row {row}, column {column!r}"
+
+
+def row_blocks(array: AnyArray) -> list[slice]:
+    """Slices that cut the rows into blocks of bounded size."""
+    rows = max(1, _BLOCK // max(1, math.prod(array.shape[1:])))
+    return [slice(start, start + rows) for start in range(0, len(array), rows)]
+
+
+def first_where(array: AnyArray, test: Callable[[np.ndarray], np.ndarray]) -> Shape | None:
+    """The first index at which `test` holds, or None. A traced array gives None."""
+    if is_traced(array):
+        return None
+    values = np.asarray(array)
+    for block in row_blocks(values):
+        found = test(values[block])
+        if found.any():
+            row, *rest = np.unravel_index(found.argmax(), found.shape)
+            return (block.start + int(row), *map(int, rest))
+    return None
+
+
+def as_floats(name: str, array: AnyArray, dtype: DTypeLike, source: Any = None) -> jax.Array:
+    """`array` on the device in `dtype`. Refuses NaN, infinity and what overflows `dtype`."""
+    if is_traced(array):
+        return jnp.asarray(array, dtype)
+    with jax.ensure_compile_time_eval(), np.errstate(over="ignore", invalid="ignore"):
+        if isinstance(array, jax.Array):
+            floats = array.astype(dtype)
+            if jnp.isfinite(floats.sum()):  # settles the usual case on the device
+                return floats
+            array = np.asarray(array)
+        staged = _aligned_empty(array.shape, np.dtype(dtype))
+        for block in row_blocks(array):
+            staged[block] = array[block]
+            if not np.isfinite(staged[block]).all():
+                row, *rest = np.argwhere(~np.isfinite(staged[block]))[0]
+                index = (block.start + row, *rest)
+                remedy = (
+                    f"that overflows {staged.dtype}, so rescale the data"
+                    if np.isfinite(array[index])
+                    else "fill it in or drop the row"
+                )
+                raise ValueError(f"{name} holds {array[index]} at {place(index, source)}; {remedy}")
+        return jax.device_put(staged)
+
+
+def _aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def as_rows(name: str, value: Any, shape: Shape) -> AnyArray:
+    """`value` as N examples of `shape`. A vector (N,) stands for (N, 1); nothing broadcasts."""
+    array = as_array(name, value)
+    if array.ndim == 1 and shape == (1,):
+        array = array[:, None]
+    if array.shape[1:] != shape:
+        remedy = f"for one example pass {name}[None]" if array.shape == shape else "reshape it"
+        expected = ", ".join(map(str, ("N", *shape)))
+        raise ValueError(f"{name} has shape {array.shape} but must be ({expected}); {remedy}")
+    return array
+
+
+def as_float_rows(name: str, value: Any, shape: Shape, dtype: DTypeLike) -> jax.Array:
+    """`value` as N finite examples of `shape`, on the device in `dtype`."""
+    return as_floats(name, as_rows(name, value, shape), dtype, value)
+
+
+def cast(tree: Any, dtype: DTypeLike) -> Any:
+    """`tree` with every leaf as an array of `dtype`."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), tree)
+
+
+def dtype_of(params: Params) -> np.dtype:
+    """The dtype that computation with these checked parameters follows."""
+    leaves = jax.tree.leaves(params)
+    return leaves[0].dtype if leaves else jax.dtypes.canonicalize_dtype(float)

@@ -1,0 +1,1 @@
+"""Layers, one file a family, each `forward` beside its hand-written `backward`."""

@@ -1,0 +1,31 @@
+"""What every layer is: three pure methods."""
+
+import abc
+from typing import Any, ClassVar
+
+import jax
+from jax.typing import DTypeLike
+
+from nnlab.arrays import Params, Shape
+
+
+class Layer(abc.ABC):
+    """A step of a network, with its derivative written by hand.
+
+    Subclass it as a frozen dataclass whose fields are settings, never arrays.
+    """
+
+    biases: ClassVar[tuple[str, ...]] = ("b", "bias")
+    """The names of the parameters that penalties leave alone. All others count as weights."""
+
+    def init(self, key: jax.Array, in_shape: Shape, dtype: DTypeLike) -> tuple[Params, Shape]:
+        """Return the parameters and the output's shape. Shapes leave out the batch axis."""
+        return {}, in_shape
+
+    @abc.abstractmethod
+    def forward(self, params: Params, x: jax.Array, key: jax.Array | None) -> tuple[jax.Array, Any]:
+        """Return the output for a batch `x`, and what `backward` needs. No key means inference."""
+
+    @abc.abstractmethod
+    def backward(self, params: Params, cache: Any, delta: jax.Array) -> tuple[Params, jax.Array]:
+        """From δ = ∂e/∂output, return ∂e/∂params summed over the batch, and ∂e/∂x."""

@@ -1,0 +1,47 @@
+"""The fully connected layer."""
+
+import dataclasses
+
+import jax
+from jax.typing import DTypeLike
+
+from nnlab import arguments
+from nnlab.arrays import Params, Shape
+from nnlab.layers.initializers import Affine
+
+
+@dataclasses.dataclass(frozen=True)
+class Dense(Affine):
+    """`size` units, each connected to every input.
+
+        forward     s = x W + b
+        backward    ∂e/∂W = xᵀ δ      ∂e/∂b = Σ δ      ∂e/∂x = δ Wᵀ
+
+    x is (N, in), W is (in, size), b is (size,). With more axes, it acts on the last.
+    """
+
+    size: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "size", arguments.count("size", self.size))
+
+    def init(self, key: jax.Array, in_shape: Shape, dtype: DTypeLike) -> tuple[Params, Shape]:
+        return self.draw(key, (in_shape[-1], self.size), dtype), (*in_shape[:-1], self.size)
+
+    def forward(
+        self, params: Params, x: jax.Array, key: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array]:
+        s = x @ params["w"]
+        if self.bias:
+            s += jax.lax.broadcast_to_rank(params["b"], s.ndim)
+        return s, x
+
+    def backward(
+        self, params: Params, cache: jax.Array, delta: jax.Array
+    ) -> tuple[Params, jax.Array]:
+        x, d = cache.reshape(-1, cache.shape[-1]), delta.reshape(-1, self.size)
+        grads = {"w": x.T @ d}
+        if self.bias:
+            grads["b"] = d.sum(0)
+        return grads, delta @ params["w"].T

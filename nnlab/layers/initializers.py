@@ -1,0 +1,63 @@
+"""Starting weights. Any function (key, shape, dtype) -> array serves, as in jax.nn.initializers."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+from jax.typing import DTypeLike
+
+from nnlab import arguments
+from nnlab.arrays import Params, Shape
+from nnlab.layers.base import Layer
+
+Initializer: TypeAlias = Callable[..., jax.Array]
+
+GLOROT = jax.nn.initializers.glorot_uniform()
+HE = jax.nn.initializers.he_uniform()
+# The sigmoid's slope at 0 is 1/4, so its weights need 4 times tanh's spread to keep δ's size.
+GLOROT_TIMES_4 = jax.nn.initializers.variance_scaling(16.0, "fan_avg", "uniform")
+
+
+@dataclasses.dataclass(frozen=True)
+class Uniform:
+    """Draws from U(−r, r). JAX's own `uniform` draws from [0, r)."""
+
+    r: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "r", arguments.number("r", self.r))
+
+    def __call__(self, key: jax.Array, shape: Shape, dtype: DTypeLike = "float32") -> jax.Array:
+        return jax.random.uniform(key, shape, dtype, -self.r, self.r)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Affine(Layer):
+    """The settings shared by layers with a weight `w` and a bias `b`.
+
+    With no `initializer`, a network picks the one that suits the activation after the layer.
+    With no `bias_initializer`, biases start at 0.
+    """
+
+    bias: bool = True
+    initializer: Initializer | None = None
+    bias_initializer: Initializer | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("initializer", "bias_initializer"):
+            value = getattr(self, name)
+            if value is not None and not callable(value):
+                raise ValueError(
+                    f"{name} must be a function of (key, shape, dtype), such as nnlab.Uniform(0.1) "
+                    f"or jax.nn.initializers.he_normal(); got {value!r}"
+                )
+
+    def draw(self, key: jax.Array, w_shape: Shape, dtype: DTypeLike) -> Params:
+        """A weight of `w_shape`, and a bias for its last axis."""
+        w_key, b_key = jax.random.split(key)
+        params = {"w": (self.initializer or GLOROT)(w_key, w_shape, dtype)}
+        if self.bias:
+            draw_bias = self.bias_initializer or jax.nn.initializers.zeros
+            params["b"] = draw_bias(b_key, w_shape[-1:], dtype)
+        return params

@@ -1,0 +1,1 @@
+"""Constructors for the usual architectures."""

@@ -1,0 +1,50 @@
+"""The multilayer perceptron."""
+
+from collections.abc import Sequence
+
+from nnlab import arguments
+from nnlab.layers.activations import as_activation
+from nnlab.layers.base import Layer
+from nnlab.layers.dense import Dense
+from nnlab.layers.initializers import Initializer
+from nnlab.layers.noise import Dropout
+from nnlab.network import Network
+
+
+def mlp(
+    sizes: Sequence[int],
+    activation: str | Layer = "tanh",
+    output: str | Layer | None = None,
+    dropout: float = 0.0,
+    input_dropout: float = 0.0,
+    *,
+    bias: bool = True,
+    initializer: Initializer | None = None,
+    bias_initializer: Initializer | None = None,
+) -> Network:
+    """Dense layers of `sizes`, which run from the input to the output.
+
+    `activation` and then `dropout` follow each hidden layer. `output` follows the last layer;
+    None leaves raw scores, as the cross-entropies need.
+
+    >>> mlp((64, 32, 10), activation="relu", dropout=0.5).names
+    ('dense1', 'relu1', 'dropout1', 'dense2')
+    """
+    sizes = arguments.shape("sizes", sizes)
+    if len(sizes) < 2:
+        raise ValueError(f"sizes needs an input and an output, as in (64, 32, 10); got {sizes}")
+
+    def dropping(name: str, rate: float) -> list[Layer]:
+        return [Dropout(rate)] if arguments.number(name, rate, below=1) else []
+
+    def dense(size: int) -> Dense:
+        return Dense(size, bias=bias, initializer=initializer, bias_initializer=bias_initializer)
+
+    after_hidden = [as_activation("activation", activation), *dropping("dropout", dropout)]
+    layers = dropping("input_dropout", input_dropout)
+    for size in sizes[1:-1]:
+        layers += [dense(size), *after_hidden]
+    layers.append(dense(sizes[-1]))
+    if output is not None:
+        layers.append(as_activation("output", output))
+    return Network(layers, input_shape=sizes[:1])

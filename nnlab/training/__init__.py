@@ -1,0 +1,1 @@
+"""One pure step, the compiled loops over it, and `fit`."""

@@ -1,0 +1,116 @@
+"""One step of training, as a pure function."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from nnlab import arguments
+from nnlab.arrays import Params, cast
+from nnlab.losses import Loss
+from nnlab.objective import Method, Objective
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class State:
+    """All that training carries from one step to the next."""
+
+    params: Params
+    opt_state: Any
+    step: jax.Array
+    """The number of steps taken."""
+
+
+def check_optimizer(optimizer: Any) -> None:
+    """Insist on an optax gradient transformation."""
+    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
+        raise ValueError(
+            "optimizer must be an optax optimiser, such as optax.adam(1e-3) or "
+            f"optax.sgd(schedule); got {optimizer!r}"
+        )
+
+
+def init_state(params: Params, optimizer: optax.GradientTransformation) -> State:
+    """The state before the first step.
+
+    Parameters narrower than float32 are widened to it, since they would round small steps away.
+    """
+    check_optimizer(optimizer)
+    with jax.numpy_dtype_promotion("standard"):
+        params = cast(params, jnp.result_type(jnp.float32, *jax.tree.leaves(params)))
+    opt_state = optimizer.init(params)
+    if isinstance(opt_state, optax.LookaheadState):
+        raise ValueError(
+            "optimizer is optax.lookahead, which needs two sets of parameters; drive it with "
+            "objective.value_and_grad in a loop of your own"
+        )
+    # A Python number in the state would change type after one step and force a second compile.
+    opt_state = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), opt_state)
+    return State(params, opt_state, jnp.zeros((), jnp.int32))
+
+
+def step(
+    objective: Objective,
+    optimizer: optax.GradientTransformation,
+    state: State,
+    x: Any,
+    y: Any,
+    key: jax.Array | None = None,
+    method: Method = "backprop",
+) -> tuple[State, dict[str, jax.Array]]:
+    """Update `state` on one batch. Returns the new state, and the batch's metrics before it.
+
+    Noise derives from `key` and `state.step`, so pass the same key at every step. Matmuls run at
+    full precision on every backend.
+    """
+    params, x, y = objective.check_inputs(state.params, x, y)
+    if key is not None:
+        key = jax.random.fold_in(arguments.random_key(key), state.step)
+    with jax.default_matmul_precision("highest"):
+        trace = objective.trace(params, x, y, key, method)
+        updates, opt_state = optax.with_extra_args_support(optimizer).update(
+            trace.grads,
+            state.opt_state,
+            params,
+            value=trace.value,
+            grad=trace.grads,
+            value_fn=_for_line_search(objective, x, y, key, method),
+        )
+    opt_state = jax.tree.map(
+        lambda new, old: jnp.asarray(new, old.dtype), opt_state, state.opt_state
+    )
+    scores = trace.outputs[objective.net.names[-1]]
+    metrics = {"loss": trace.value} | accuracy_metric(objective.loss, scores, y)
+    return State(optax.apply_updates(params, updates), opt_state, state.step + 1), metrics
+
+
+def accuracy_metric(loss: Loss, scores: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
+    """{"accuracy": the batch's mean} for a classifier, else nothing."""
+    right = loss.accuracy(scores, y)
+    return {} if right is None else {"accuracy": right.mean(dtype=scores.dtype)}
+
+
+def _for_line_search(
+    objective: Objective, x: jax.Array, y: jax.Array, key: jax.Array | None, method: Method
+) -> Callable[[Params], jax.Array]:
+    """E as a function of the parameters, for optimisers such as L-BFGS.
+
+    Those differentiate it themselves, so under backprop it answers with the hand-written gradient.
+    """
+
+    def value(params: Params) -> jax.Array:
+        return objective.value(params, x, y, key)
+
+    def hand_slope(primals: tuple[Params], tangents: tuple[Params]) -> tuple[jax.Array, jax.Array]:
+        total, grads = objective.value_and_grad(primals[0], x, y, key)
+        return total, optax.tree.vdot(grads, tangents[0])
+
+    if method == "autodiff":
+        return value
+    by_hand = jax.custom_jvp(value)
+    by_hand.defjvp(hand_slope)
+    return by_hand
