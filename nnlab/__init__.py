@@ -1,6 +1,13 @@
 """Neural networks as pure functions, with every gradient computed twice and cross-checked."""
 
-from nnlab import datasets
+from nnlab import datasets, testing
+from nnlab.checking.check_grad import check_grad
+from nnlab.checking.check_layer import check_layer
+from nnlab.checking.cross_check import cross_check
+from nnlab.checking.flow import gradient_flow
+from nnlab.checking.precision import precision_study
+from nnlab.checking.report import Report
+from nnlab.checking.taylor import taylor_test
 from nnlab.layers.activations import (
     ELU,
     GELU,
@@ -23,7 +30,8 @@ from nnlab.network import Network
 from nnlab.objective import Objective, Trace
 from nnlab.penalties import L2, Penalty
 from nnlab.training.fit import fit
-from nnlab.training.result import DivergedError, Result
+from nnlab.training.metrics import evaluate
+from nnlab.training.result import DivergedError, GradientCheckError, Result
 from nnlab.training.step import State, init_state, step
 
 __version__ = "0.1.0"
@@ -36,6 +44,7 @@ __all__ = [
     "Dense",
     "DivergedError",
     "Dropout",
+    "GradientCheckError",
     "Layer",
     "LeakyReLU",
     "Linear",
@@ -44,6 +53,7 @@ __all__ = [
     "Objective",
     "Penalty",
     "ReLU",
+    "Report",
     "Result",
     "SiLU",
     "Sigmoid",
@@ -55,9 +65,17 @@ __all__ = [
     "Tanh",
     "Trace",
     "Uniform",
+    "check_grad",
+    "check_layer",
+    "cross_check",
     "datasets",
+    "evaluate",
     "fit",
+    "gradient_flow",
     "init_state",
     "mlp",
+    "precision_study",
     "step",
+    "taylor_test",
+    "testing",
 ]

@@ -48,7 +48,7 @@ def random_key(key: Any) -> jax.Array:
     """One typed random key, from `jax.random.key` or `jax.random.PRNGKey`."""
     if isinstance(key, jax.Array | np.ndarray):
         if key.dtype == jnp.uint32 and key.ndim == 1:
-            return jax.random.wrap_key_data(key)
+            return jax.random.wrap_key_data(jnp.asarray(key))
         if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0:
             return jnp.asarray(key)
     raise ValueError(f"key must be one random key, such as jax.random.key(0); got {key!r}")

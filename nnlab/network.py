@@ -1,11 +1,8 @@
-"""A stack of named layers: its shapes, the forward sweep and the δ recursion."""
+"""A stack of named layers: the forward sweep and the δ recursion."""
 
-import collections
 import dataclasses
-import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import chex
 import jax
@@ -17,30 +14,23 @@ from nnlab.arrays import Params, Shape, as_float_rows, cast, dtype_of
 from nnlab.layers.activations import Activation
 from nnlab.layers.base import Layer
 from nnlab.layers.initializers import Affine
+from nnlab.layout import Slot, lay_out
 from nnlab.tables import html_table, text_table
 
 INPUT = "input"  # stands beside the layers' names for what enters the first of them
 
 
-class Slot(NamedTuple):
-    """A layer in its place in a network."""
-
-    name: str
-    layer: Layer
-    in_shape: Shape
-    out_shape: Shape
-    params: Params  # the shapes of what is stored under `name`
-
-    @property
-    def size(self) -> int:
-        """The number of stored parameters."""
-        return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(self.params))
+class BackwardShapeError(ValueError):
+    """A layer's `backward` returned something of the wrong shape."""
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, repr=False)
 class Network:
     """`layers` applied in order to examples of `input_shape`. It holds no arrays.
+
+    Each pair (name, source) in `ties` makes the dense layer `name` use the transpose of
+    `source`'s weight, which is stored once.
 
     >>> import nnlab
     >>> Network([nnlab.Dense(32), nnlab.Tanh(), nnlab.Dense(10)], input_shape=(64,))
@@ -55,6 +45,7 @@ class Network:
 
     layers: Sequence[Layer]
     input_shape: Shape
+    ties: Sequence[tuple[str, str]] = ()
     slots: tuple[Slot, ...] = dataclasses.field(init=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -62,7 +53,8 @@ class Network:
             raise ValueError(f"layers must be a list of at least one layer, got {self.layers!r}")
         object.__setattr__(self, "layers", tuple(self.layers))
         object.__setattr__(self, "input_shape", arguments.shape("input_shape", self.input_shape))
-        object.__setattr__(self, "slots", _lay_out(self.layers, self.input_shape))
+        object.__setattr__(self, "ties", tuple(sorted(dict(self.ties).items())))
+        object.__setattr__(self, "slots", lay_out(self.layers, self.input_shape, dict(self.ties)))
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -90,7 +82,8 @@ class Network:
         for i, slot in enumerate(self.slots):
             if slot.params:
                 layer = _with_suited_initializer(slot.layer, self.layers[i + 1 :])
-                params[slot.name] = layer.init(keys[i], slot.in_shape, dtype)[0]
+                drawn, _ = layer.init(keys[i], slot.in_shape, dtype)
+                params[slot.name] = {k: drawn[k] for k in slot.params}
         return cast(params, dtype)
 
     def apply(self, params: Params, x: Any, key: jax.Array | None = None) -> jax.Array:
@@ -114,7 +107,7 @@ class Network:
         outputs, caches = {}, {}
         for slot, layer_key in zip(self.slots, self.layer_keys(key), strict=True):
             expected = (len(x), *slot.out_shape)
-            x, caches[slot.name] = slot.layer.forward(params.get(slot.name, {}), x, layer_key)
+            x, caches[slot.name] = slot.layer.forward(slot.params_in(params), x, layer_key)
             if x.shape != expected:
                 raise ValueError(
                     f"{slot.name}'s forward returned shape {x.shape}, but by its init that should "
@@ -135,12 +128,18 @@ class Network:
         grads, deltas = {}, {}
         for slot in reversed(self.slots):
             deltas[slot.name] = delta
-            own = params.get(slot.name, {})
-            grad, delta = slot.layer.backward(own, caches[slot.name], delta)
-            _check_backward(slot, grad, delta, rows=len(deltas[slot.name]))
-            if own:
-                grads[slot.name] = grad
-        return grads, deltas | {INPUT: delta}
+            own = slot.params_in(params)
+            grads[slot.name], delta = slot.layer.backward(own, caches[slot.name], delta)
+            _check_backward(slot, own, grads[slot.name], delta, rows=len(deltas[slot.name]))
+        return self.stored(grads), deltas | {INPUT: delta}
+
+    def stored(self, grads: Params) -> Params:
+        """Layers' gradients in the layout of the parameters: a tied weight's two are added."""
+        grads = {name: dict(own) for name, own in grads.items() if own}
+        for name, source in self.ties:
+            if name in grads:
+                grads[source]["w"] += grads[name].pop("w").mT
+        return {name: own for name, own in grads.items() if own}
 
     def layer_keys(self, key: jax.Array | None) -> list[jax.Array | None]:
         """The key that each layer gets."""
@@ -185,6 +184,8 @@ class Network:
                 f"{jax.tree_util.keystr(path, simple=True, separator='.')} {leaf.shape}"
                 for path, leaf in jax.tree.leaves_with_path(slot.params)
             )
+            if slot.tied_to:
+                shapes = ", ".join(filter(None, [shapes, f"w tied to {slot.tied_to}"]))
             size = f"{slot.size:,}" if slot.params else ""
             rows.append((slot.name, str(slot.out_shape), shapes, size))
         rows.append(("total", "", "", f"{self.size:,}"))
@@ -197,42 +198,6 @@ class Network:
         return self._table(html_table)
 
 
-def _lay_out(layers: Sequence[Layer], shape: Shape) -> tuple[Slot, ...]:
-    """Name each layer and work out its shapes, without allocating anything."""
-    counts: collections.Counter[str] = collections.Counter()
-    slots: dict[str, Slot] = {}
-    for position, layer in enumerate(layers):
-        arguments.spec(f"layers[{position}]", layer, Layer, "nnlab.Dense(10)")
-        kind = type(layer).__name__.lower()
-        counts[kind] += 1
-        name = f"{kind}{counts[kind]}"
-        if name in slots:
-            raise ValueError(f"two layers are both named {name}; rename one of their classes")
-        try:
-            params, out_shape = _shapes(layer, shape)
-        except ValueError as error:
-            raise ValueError(f"{name}, on inputs of shape {shape}: {error}") from error
-        slots[name] = Slot(name, layer, shape, out_shape, params)
-        shape = out_shape
-    return tuple(slots.values())
-
-
-@functools.lru_cache(maxsize=1024)
-def _shapes(layer: Layer, in_shape: Shape) -> tuple[Params, Shape]:
-    out_shapes = []
-
-    def init() -> Params:
-        params, out_shape = layer.init(jax.random.key(0), in_shape, jnp.float32)
-        out_shapes.append(arguments.shape("the output's shape", out_shape))
-        return params or {}
-
-    params = jax.eval_shape(init)
-    floats = all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in jax.tree.leaves(params))
-    if not isinstance(params, dict) or not floats:
-        raise ValueError(f"init must return a dict of floating-point arrays, got {params}")
-    return params, out_shapes[0]
-
-
 def _with_suited_initializer(layer: Layer, following: Sequence[Layer]) -> Layer:
     if isinstance(layer, Affine) and layer.initializer is None:
         fed = next((other for other in following if isinstance(other, Activation | Affine)), None)
@@ -241,14 +206,14 @@ def _with_suited_initializer(layer: Layer, following: Sequence[Layer]) -> Layer:
     return layer
 
 
-def _check_backward(slot: Slot, grad: Params, delta: jax.Array, rows: int) -> None:
+def _check_backward(slot: Slot, own: Params, grad: Params, delta: jax.Array, rows: int) -> None:
     """A result of the wrong shape would otherwise broadcast in silence."""
-    expected = (slot.params, jax.ShapeDtypeStruct((rows, *slot.in_shape), jnp.float32))
+    expected = (own, jax.ShapeDtypeStruct((rows, *slot.in_shape), jnp.float32))
     try:
         chex.assert_trees_all_equal_shapes((grad or {}, delta), expected)
     except (AssertionError, AttributeError, ValueError) as error:
         found, needed = jax.tree.map(jnp.shape, ((grad, delta), expected))
-        raise ValueError(
+        raise BackwardShapeError(
             f"{slot.name}'s backward returned shapes {found} but must return {needed}: the "
             "gradients summed over the batch, then a δ shaped like the layer's input"
         ) from error

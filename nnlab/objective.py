@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from nnlab import arguments
+from nnlab import arguments, per_example
 from nnlab.arrays import Params, as_float_rows, dtype_of
-from nnlab.layers.activations import Sigmoid
+from nnlab.layers.activations import Linear, Sigmoid
+from nnlab.layers.noise import Dropout
 from nnlab.losses import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy
 from nnlab.network import INPUT, Network
 from nnlab.penalties import Penalty
@@ -120,6 +121,18 @@ class Objective:
         """The network's output through the loss's output function: probabilities or values."""
         return self.loss.predict(self.net.apply(params, x, key))
 
+    def per_example_grads(
+        self, params: Params, x: Any, y: Any, key: jax.Array | None = None
+    ) -> Params:
+        """Each example's ∂e/∂params, on a leading axis, by backprop and without the penalty."""
+        return per_example.gradients(self.net, *self._sweeps(*self.check_inputs(params, x, y), key))
+
+    def per_example_grad_norms(
+        self, params: Params, x: Any, y: Any, key: jax.Array | None = None
+    ) -> jax.Array:
+        """The norms of `per_example_grads`, (N,). Dense layers never form those gradients."""
+        return self._grad_norms(*self.check_inputs(params, x, y), key)
+
     def check_inputs(self, params: Params, x: Any, y: Any) -> tuple[Params, jax.Array, jax.Array]:
         """The parameters and the data as checked JAX arrays in the parameters' dtype."""
         params = self.net.check_params(params)
@@ -136,6 +149,19 @@ class Objective:
         if not len(inputs):
             raise ValueError("x and y have no rows; give at least one example")
         return inputs, targets
+
+    def _sweeps(
+        self, params: Params, x: jax.Array, y: jax.Array, key: jax.Array | None
+    ) -> tuple[Params, list[per_example.Sweep]]:
+        _, outputs, deltas, _ = self._backprop(params, x, y, key)
+        return params, list(per_example.sweeps(self.net, x, key, outputs, deltas))
+
+    @jax.jit  # which drops the batch's gradients, since nothing reads them
+    def _grad_norms(
+        self, params: Params, x: jax.Array, y: jax.Array, key: jax.Array | None
+    ) -> jax.Array:
+        squares = per_example.squared_norms(self.net, *self._sweeps(params, x, y, key))
+        return jnp.sqrt(jnp.zeros(len(x), x.dtype) + squares)
 
     def _value(self, params: Params, outputs: dict[str, jax.Array], y: jax.Array) -> jax.Array:
         value = self.loss.value(outputs[self.net.names[-1]], y).mean()
@@ -175,7 +201,8 @@ class Objective:
 def _check_output(net: Network, loss: Loss) -> None:
     if not isinstance(loss, SigmoidCrossEntropy | SoftmaxCrossEntropy):
         return
-    if isinstance(net.layers[-1], Sigmoid):
+    shaping = [layer for layer in net.layers if type(layer) not in (Linear, Dropout)]
+    if shaping and isinstance(shaping[-1], Sigmoid):
         raise ValueError(
             f"{type(loss).__name__} takes raw scores, but net ends in a Sigmoid, which would "
             "squash them twice; remove it (output=None) and get probabilities from predict"

@@ -11,6 +11,7 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from nnlab import arguments
 from nnlab.arrays import Params
@@ -95,6 +96,9 @@ class ReLU(Activation):
     def derivative(self, s: jax.Array, x: jax.Array) -> jax.Array:
         return jnp.where(x <= 0, 0, jnp.ones_like(x))
 
+    def kink_distance(self, x: np.ndarray) -> float:
+        return float(abs(x).min())
+
 
 @dataclasses.dataclass(frozen=True)
 class LeakyReLU(Activation):
@@ -111,6 +115,9 @@ class LeakyReLU(Activation):
 
     def derivative(self, s: jax.Array, x: jax.Array) -> jax.Array:
         return jnp.where(s <= 0, self.slope, jnp.ones_like(s))
+
+    def kink_distance(self, x: np.ndarray) -> float | None:
+        return None if self.slope == 1 else float(abs(x).min())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,6 +136,9 @@ class ELU(Activation):
 
     def derivative(self, s: jax.Array, x: jax.Array) -> jax.Array:
         return jnp.where(s <= 0, x + self.alpha, 1)
+
+    def kink_distance(self, x: np.ndarray) -> float | None:
+        return None if self.alpha == 1 else float(abs(x).min())
 
 
 def softplus(s: jax.Array) -> jax.Array:

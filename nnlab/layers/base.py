@@ -4,6 +4,7 @@ import abc
 from typing import Any, ClassVar
 
 import jax
+import numpy as np
 from jax.typing import DTypeLike
 
 from nnlab.arrays import Params, Shape
@@ -29,3 +30,7 @@ class Layer(abc.ABC):
     @abc.abstractmethod
     def backward(self, params: Params, cache: Any, delta: jax.Array) -> tuple[Params, jax.Array]:
         """From δ = ∂e/∂output, return ∂e/∂params summed over the batch, and ∂e/∂x."""
+
+    def kink_distance(self, x: np.ndarray) -> float | None:
+        """Optional, for reports: how far the batch `x` is from a point with no derivative."""
+        return None

@@ -41,7 +41,15 @@ class Dense(Affine):
         self, params: Params, cache: jax.Array, delta: jax.Array
     ) -> tuple[Params, jax.Array]:
         x, d = cache.reshape(-1, cache.shape[-1]), delta.reshape(-1, self.size)
-        grads = {"w": x.T @ d}
+        grads = {"w": self._transpose(x) @ d}
         if self.bias:
             grads["b"] = d.sum(0)
         return grads, delta @ params["w"].T
+
+    def _transpose(self, x: jax.Array) -> jax.Array:
+        """xᵀ. For a wide layer, jax 0.10's CPU backend multiplies faster if it is written out."""
+        if self.size < 512 or jax.__version_info__ >= (0, 11):
+            return x.T
+        return jax.lax.platform_dependent(
+            x.T, cpu=jax.lax.optimization_barrier, default=lambda t: t
+        )

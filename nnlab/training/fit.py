@@ -10,15 +10,19 @@ import optax
 
 from nnlab import arguments
 from nnlab.arrays import Params, cast, dtype_of
+from nnlab.checking.cross_check import cross_check
 from nnlab.objective import METHODS, Method, Objective
 from nnlab.training import loop
 from nnlab.training.loop import Run, Status, Task
+from nnlab.training.metrics import check_pair
 from nnlab.training.plan import Plan, make_plan
 from nnlab.training.progress import progress_bar
-from nnlab.training.result import DivergedError, Result, StopReason
+from nnlab.training.result import DivergedError, GradientCheckError, Result, StopReason
 from nnlab.training.step import State, check_optimizer, init_state
 
 Callback: TypeAlias = Callable[[int, Params, dict[str, float]], Any]
+
+_CHECKED_ROWS = 32
 
 
 def fit(
@@ -35,6 +39,7 @@ def fit(
     patience: int | None = None,
     shuffle: bool = True,
     callback: Callback | None = None,
+    check_every: int | None = None,
     progress: bool = False,
 ) -> Result:
     """Train `params` on `data`, an (x, y) pair, using every row once an epoch.
@@ -50,12 +55,14 @@ def fit(
             best epoch's parameters.
         callback: Called as callback(epoch, params, metrics) after each epoch, counted from 0.
             Returning True stops training.
+        check_every: Run `cross_check` on a batch before training and after every so many epochs.
         progress: Show a progress bar.
 
     Raises:
         DivergedError: The loss or a parameter is no longer finite, or the loss grew a millionfold.
             This error, and the KeyboardInterrupt from Ctrl-C, carry the last finite state as
             `.result`.
+        GradientCheckError: A `check_every` check failed. It carries `.report` and `.result`.
     """
     if not isinstance(objective, Objective):
         raise ValueError(
@@ -63,6 +70,7 @@ def fit(
         )
     epochs = arguments.count("epochs", epochs, minimum=0)
     arguments.choice("method", method, METHODS)
+    check_every = None if check_every is None else arguments.count("check_every", check_every)
     if callback is not None and not callable(callback):
         raise ValueError(f"callback must be a function of (epoch, params, metrics): {callback!r}")
     state = _starting_state(objective, params, optimizer)
@@ -71,7 +79,7 @@ def fit(
     batch_size = rows if batch_size is None else arguments.count("batch_size", batch_size)
     validation_rows = 0 if task.validation is None else len(task.validation[0])
     plan = make_plan(objective.net, optimizer, method, shuffle, rows, batch_size, validation_rows)
-    return _drive(plan, task, loop.begin(task, state), epochs, callback, progress)
+    return _drive(plan, task, loop.begin(task, state), epochs, callback, check_every, progress)
 
 
 def _starting_state(objective: Objective, start: Params | State, optimizer: Any) -> State:
@@ -84,7 +92,7 @@ def _starting_state(objective: Objective, start: Params | State, optimizer: Any)
     fresh = init_state(params, optimizer)
     if not isinstance(start, State):
         return fresh
-    if jax.tree.structure(start.opt_state) != jax.tree.structure(fresh.opt_state):
+    if len({jax.tree.structure(state.opt_state) for state in (start, fresh)}) > 1:
         raise ValueError("params is another optimizer's state; pass its .params to start afresh")
     return dataclasses.replace(start, params=fresh.params)
 
@@ -92,20 +100,12 @@ def _starting_state(objective: Objective, start: Params | State, optimizer: Any)
 def _task(
     objective: Objective, dtype: np.dtype, data: Any, validation: Any, key: Any, patience: Any
 ) -> Task:
-    def checked(name: str, pair: Any) -> loop.Data:
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise ValueError(f"{name} must be a pair (x, y), got a {type(pair).__name__}")
-        try:
-            return objective.check_data(pair[0], pair[1], dtype)
-        except ValueError as error:
-            raise ValueError(f"{name}: {error}") from None
-
     if patience is not None and validation is None:
         raise ValueError("patience watches the validation loss; pass validation=(x, y) as well")
     task = Task(
         cast(objective, dtype),
-        checked("data", data),
-        None if validation is None else checked("validation", validation),
+        check_pair("data", data, objective, dtype),
+        None if validation is None else check_pair("validation", validation, objective, dtype),
         jax.random.key(0) if key is None else arguments.random_key(key),
         np.int32(0 if patience is None else min(arguments.count("patience", patience), 2**31 - 1)),
     )
@@ -123,28 +123,42 @@ def _check_column_order(x: Any, validation_x: Any) -> None:
 
 
 def _drive(
-    plan: Plan, task: Task, run: Run, epochs: int, callback: Callback | None, progress: bool
+    plan: Plan,
+    task: Task,
+    run: Run,
+    epochs: int,
+    callback: Callback | None,
+    check_every: int | None,
+    progress: bool,
 ) -> Result:
     history: dict[str, list[float]] = {name: [] for name in loop.metric_names(task, run)}
     at_once = plan.epochs_at_once if callback is None else 1
-    done, reason = 0, None
+    done = 0
+    reason: StopReason | None = None
     try:
         with progress_bar(progress, epochs, plan.steps) as show:
+            if check_every:
+                _check(plan, task, run, history)
             while reason is None and done < epochs:
+                closed = 0
                 if int(run.batch) < plan.windows * plan.window:
                     run = jax.block_until_ready(loop.run_window(plan, task, run))
                 else:
-                    after, log = loop.run_epochs(plan, task, run, min(at_once, epochs - done))
+                    until_check = check_every - done % check_every if check_every else epochs
+                    count = min(at_once, until_check, epochs - done)
+                    after, log = loop.run_epochs(plan, task, run, count)
                     closed = int(after.epoch) - done
                     for name, values in history.items():
                         values += np.asarray(log[name])[:closed].tolist()
                     run, done = after, done + closed
-                    if closed and callback is not None:
-                        latest = {name: values[-1] for name, values in history.items()}
-                        if _says_stop(callback(done - 1, run.state.params, latest)):
-                            reason = "callback"
-                reason = _REASONS.get(Status(int(run.status)), reason)
                 show(done, int(run.batch), history)
+                if closed and check_every and done % check_every == 0:
+                    _check(plan, task, run, history)
+                if closed and callback is not None:
+                    latest = {name: values[-1] for name, values in history.items()}
+                    if _says_stop(callback(done - 1, run.state.params, latest)):
+                        reason = "callback"
+                reason = _REASONS.get(Status(int(run.status)), reason)
     except KeyboardInterrupt as interrupt:
         vars(interrupt)["result"] = _result(task, run, history, "interrupted")
         raise
@@ -156,6 +170,20 @@ def _drive(
             result,
         )
     return result
+
+
+def _check(plan: Plan, task: Task, run: Run, history: dict[str, list[float]]) -> None:
+    """Cross-check on other rows and other noise each time. Only a failure stops training."""
+    epoch = int(run.epoch)
+    size = min(plan.rows, _CHECKED_ROWS)
+    rows = np.random.default_rng(epoch).choice(plan.rows, size, replace=False)
+    x, y = (array[rows] for array in task.data)
+    report = cross_check(
+        task.objective, run.state.params, x, y, jax.random.fold_in(task.key, epoch)
+    )
+    if report.verdict == "fail":
+        message = f"the gradient check failed after {epoch} epochs\n{report}"
+        raise GradientCheckError(message, _result(task, run, history, "check"), report)
 
 
 _REASONS: dict[Status, StopReason] = {

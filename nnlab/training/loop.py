@@ -3,23 +3,20 @@
 import dataclasses
 import enum
 import functools
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from nnlab.arrays import Params
 from nnlab.objective import Objective
+from nnlab.training.metrics import Data, Metrics, mean_by_blocks, mean_metrics
 from nnlab.training.plan import Plan
 from nnlab.training.shuffle import shuffled
-from nnlab.training.step import State, accuracy_metric, step
-
-Metrics: TypeAlias = dict[str, jax.Array]
-Data: TypeAlias = tuple[jax.Array, jax.Array]
+from nnlab.training.step import State, step
 
 BLOW_UP = 1e6  # a loss that grew by this factor has diverged, even if it is still finite
 _PROBE_ROWS = 8  # the rows on which that growth is watched
-_EVALUATION_ROWS = 1024  # evaluated at once, so that memory does not grow with the data
 _SHUFFLE_STREAM = 0xFFFFFFFF  # folded into the key; no step has this number
 
 
@@ -106,7 +103,7 @@ def _close_epoch(plan: Plan, task: Task, before: Run) -> tuple[Run, Metrics]:
     run = _train(plan, task, run, 1, rest) if rest else run
     metrics = dict(run.means)
     if task.validation is not None and run.best is not None:
-        held_out = evaluate(task.objective, run.state.params, task.validation)
+        held_out = mean_metrics(task.objective, run.state.params, task.validation)
         metrics |= {f"val_{name}": value for name, value in held_out.items()}
         now = Best(run.state.params, held_out["loss"], run.epoch)
         best = _select(now.loss < run.best.loss, now, run.best)
@@ -154,7 +151,7 @@ def _probe(task: Task, params: Params) -> Metrics:
     """The metrics on a few fixed rows. Unlike a batch's, they see the latest update."""
     x, y = task.data
     stride = -(-len(x) // _PROBE_ROWS)
-    return evaluate(task.objective, params, (x[::stride], y[::stride]))
+    return mean_metrics(task.objective, params, (x[::stride], y[::stride]))
 
 
 @jax.jit
@@ -164,30 +161,12 @@ def _ceiling_and_zeros(task: Task, params: Params) -> tuple[jax.Array, Metrics]:
     The ceiling also allows for the size of the targets, or a run that starts from a perfect fit
     would count as diverged after any step.
     """
-    net, (x, y) = task.objective.net, task.data
-    probe = _probe(task, params)
-    of_silence = task.objective.loss.value(jnp.zeros((len(x), *net.output_shape), x.dtype), y)
-    scale = jnp.maximum(jnp.maximum(abs(probe["loss"]), abs(of_silence.mean())), 1)
-    return jnp.minimum(BLOW_UP * scale, jnp.finfo(x.dtype).max), jax.tree.map(jnp.zeros_like, probe)
 
+    def of_zero_scores(x: jax.Array, y: jax.Array) -> Metrics:
+        scores = jnp.zeros((len(x), *task.objective.net.output_shape), x.dtype)
+        return {"loss": task.objective.loss.value(scores, y).mean()}
 
-@jax.jit
-def evaluate(objective: Objective, params: Params, data: Data) -> Metrics:
-    """The mean loss without the penalty, and the accuracy, at inference on checked data."""
-    total = len(data[0])
-
-    def share(start: Any, size: int) -> Metrics:
-        x, y = (jax.lax.dynamic_slice_in_dim(array, start, size) for array in data)
-        with jax.default_matmul_precision("highest"):
-            scores = objective.net.apply(params, x)
-        loss = objective.loss
-        metrics = {"loss": loss.value(scores, y).mean()} | accuracy_metric(loss, scores, y)
-        return {name: value * (size / total) for name, value in metrics.items()}
-
-    blocks = (total - 1) // _EVALUATION_ROWS
-    last = share(blocks * _EVALUATION_ROWS, total - blocks * _EVALUATION_ROWS)
-    if not blocks:
-        return last
-    starts = jnp.arange(blocks) * _EVALUATION_ROWS
-    shares = jax.lax.map(functools.partial(share, size=_EVALUATION_ROWS), starts)
-    return {name: last[name] + shares[name].sum() for name in last}
+    probe, silent = _probe(task, params), mean_by_blocks(of_zero_scores, task.data)
+    scale = jnp.maximum(jnp.maximum(abs(probe["loss"]), abs(silent["loss"])), 1)
+    ceiling = jnp.minimum(BLOW_UP * scale, jnp.finfo(scale.dtype).max)
+    return ceiling, jax.tree.map(jnp.zeros_like, probe)

@@ -6,9 +6,12 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from nnlab.arrays import Params
+from nnlab.checking.cross_check import CrossReport
 from nnlab.training.step import State
 
-StopReason: TypeAlias = Literal["epochs", "patience", "callback", "diverged", "interrupted"]
+StopReason: TypeAlias = Literal[
+    "epochs", "patience", "callback", "check", "diverged", "interrupted"
+]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -42,3 +45,13 @@ class DivergedError(ArithmeticError):
     def __init__(self, message: str, result: Result | None = None) -> None:
         super().__init__(message)
         self.result = result
+
+
+class GradientCheckError(ArithmeticError):
+    """A check during training failed. `report` says where, and `result` holds the state then."""
+
+    def __init__(
+        self, message: str, result: Result | None = None, report: CrossReport | None = None
+    ) -> None:
+        super().__init__(message)
+        self.result, self.report = result, report

@@ -10,8 +10,8 @@ import optax
 
 from nnlab import arguments
 from nnlab.arrays import Params, cast
-from nnlab.losses import Loss
 from nnlab.objective import Method, Objective
+from nnlab.training.metrics import accuracy_metric
 
 
 @jax.tree_util.register_dataclass
@@ -86,12 +86,6 @@ def step(
     scores = trace.outputs[objective.net.names[-1]]
     metrics = {"loss": trace.value} | accuracy_metric(objective.loss, scores, y)
     return State(optax.apply_updates(params, updates), opt_state, state.step + 1), metrics
-
-
-def accuracy_metric(loss: Loss, scores: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
-    """{"accuracy": the batch's mean} for a classifier, else nothing."""
-    right = loss.accuracy(scores, y)
-    return {} if right is None else {"accuracy": right.mean(dtype=scores.dtype)}
 
 
 def _for_line_search(

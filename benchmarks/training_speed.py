@@ -1,0 +1,167 @@
+"""Warm `fit` against PyTorch, scikit-learn and a plain jitted `jax.grad` scan.
+
+    python benchmarks/training_speed.py [--rounds 7] [--peers scan torch sklearn]
+
+Every contender trains the same ReLU network with Adam in float32. It starts from the same NumPy
+arrays, shuffles each epoch, and is timed until its parameters are ready. The contenders take
+turns, and a ratio is the median over the rounds of the peer's time over nnlab's.
+"""
+
+import argparse
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import nnlab
+
+
+class Case(NamedTuple):
+    sizes: tuple[int, ...]
+    batch: int
+    rows: int  # a multiple of the batch, which the plain scan needs
+    epochs: int
+
+
+CASES = [
+    Case((64, 32, 10), batch=32, rows=1440, epochs=100),
+    Case((784, 256, 128, 10), batch=128, rows=59_904, epochs=3),
+    Case((784, 1024, 1024, 10), batch=256, rows=20_480, epochs=2),
+]
+
+
+def make_data(rows: int, columns: int) -> tuple[np.ndarray, np.ndarray]:
+    """Uniform inputs, labelled by a random linear teacher so that there is something to learn."""
+    rng = np.random.default_rng(0)
+    x = rng.random((rows, columns), np.float32)
+    teacher = rng.standard_normal((columns, 10), np.float32)
+    return x, (x @ (teacher - teacher.mean(0))).argmax(1)
+
+
+def with_nnlab(case: Case, x: np.ndarray, y: np.ndarray) -> Callable[[], Any]:
+    net = nnlab.mlp(case.sizes, activation="relu")
+    objective = nnlab.Objective(net, nnlab.SoftmaxCrossEntropy())
+    key, adam = jax.random.key(0), optax.adam(1e-3)
+    params = net.init(key)
+    settings = {"optimizer": adam, "epochs": case.epochs, "batch_size": case.batch, "key": key}
+    return lambda: jax.block_until_ready(nnlab.fit(objective, params, (x, y), **settings).params)
+
+
+def with_scan(case: Case, x: np.ndarray, y: np.ndarray) -> Callable[[], Any]:
+    """The whole run as one compiled program, with no checks and no metric but the loss."""
+    key, adam = jax.random.key(0), optax.adam(1e-3)
+    params = list(nnlab.mlp(case.sizes, activation="relu").init(key).values())
+
+    def loss(params: Any, x: jax.Array, y: jax.Array) -> jax.Array:
+        for layer in params[:-1]:
+            x = jax.nn.relu(x @ layer["w"] + layer["b"])
+        scores = x @ params[-1]["w"] + params[-1]["b"]
+        return optax.softmax_cross_entropy_with_integer_labels(scores, y).mean()
+
+    @jax.jit
+    def train(params: Any, x: jax.Array, y: jax.Array) -> Any:
+        def step(carry: Any, rows: jax.Array) -> Any:
+            value, grads = jax.value_and_grad(loss)(carry[0], x[rows], y[rows])
+            updates, state = adam.update(grads, carry[1])
+            return (optax.apply_updates(carry[0], updates), state), value
+
+        def epoch(carry: Any, key: jax.Array) -> Any:
+            batches = jax.random.permutation(key, len(x)).reshape(-1, case.batch)
+            carry, values = jax.lax.scan(step, carry, batches)
+            return carry, jnp.mean(values)
+
+        return jax.lax.scan(epoch, (params, adam.init(params)), jax.random.split(key, case.epochs))
+
+    return lambda: jax.block_until_ready(train(params, x, y))
+
+
+def with_torch(case: Case, x: np.ndarray, y: np.ndarray) -> Callable[[], Any]:
+    """Indexes tensors directly, which is much faster than a DataLoader."""
+    import torch
+
+    layers = []
+    for fan_in, fan_out in zip(case.sizes, case.sizes[1:], strict=False):
+        layers += [torch.nn.Linear(fan_in, fan_out), torch.nn.ReLU()]
+    model = torch.nn.Sequential(*layers[:-1])
+    start = {name: value.clone() for name, value in model.state_dict().items()}
+
+    def train() -> None:
+        model.load_state_dict(start)
+        adam = torch.optim.Adam(model.parameters(), lr=1e-3, fused=True)
+        inputs, labels = torch.from_numpy(x), torch.from_numpy(y)
+        for _ in range(case.epochs):
+            for rows in torch.randperm(len(x)).split(case.batch):
+                adam.zero_grad()
+                torch.nn.functional.cross_entropy(model(inputs[rows]), labels[rows]).backward()
+                adam.step()
+
+    return train
+
+
+def with_sklearn(case: Case, x: np.ndarray, y: np.ndarray) -> Callable[[], Any]:
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.neural_network import MLPClassifier
+
+    warnings.simplefilter("ignore", ConvergenceWarning)
+    model = MLPClassifier(
+        case.sizes[1:-1],
+        alpha=0.0,
+        batch_size=case.batch,
+        max_iter=case.epochs,
+        n_iter_no_change=case.epochs,
+        random_state=0,
+    )
+    return lambda: model.fit(x, y)
+
+
+PEERS = {"torch": with_torch, "sklearn": with_sklearn, "scan": with_scan}
+
+
+def seconds(run: Callable[[], Any]) -> float:
+    time.sleep(0.2)  # lets the last contender's threads stop spinning
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def race(runs: dict[str, Callable[[], Any]], steps: int, rounds: int) -> None:
+    """Print each contender's warm time, its ratio to nnlab's, and what its first call added."""
+    first = {name: seconds(run) for name, run in runs.items()}
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(rounds):
+        for name, run in runs.items():
+            times[name].append(seconds(run))
+    for name, own in times.items():
+        warm = statistics.median(own)
+        ratios = [theirs / ours for theirs, ours in zip(own, times["nnlab"], strict=True)]
+        print(
+            f"  {name:8} {warm / steps * 1e6:9.1f} µs a step   {statistics.median(ratios):5.2f}× "
+            f"({min(ratios):.2f} to {max(ratios):.2f})   first call {first[name] - warm:+.2f} s",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    args = parser.parse_args()
+    print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}")
+    for case in CASES:
+        print(
+            "-".join(map(str, case.sizes)), f"batch {case.batch}, {case.epochs} × {case.rows} rows"
+        )
+        x, y = make_data(case.rows, case.sizes[0])
+        builders = {"nnlab": with_nnlab} | {name: PEERS[name] for name in args.peers}
+        runs = {name: build(case, x, y) for name, build in builders.items()}
+        race(runs, case.epochs * case.rows // case.batch, args.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Gradient checks: references, verdicts and reports, and studies of the gradient."""

@@ -1,0 +1,112 @@
+"""Check every layer, loss and penalty that nnlab ships, on the current device."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from nnlab.arrays import Params, Shape
+from nnlab.checking.check_layer import check_layer
+from nnlab.checking.cross_check import CrossReport, cross_check
+from nnlab.checking.precision import precision_study
+from nnlab.checking.report import Report, Verdict
+from nnlab.layers.activations import ACTIVATIONS
+from nnlab.layers.base import Layer
+from nnlab.layers.dense import Dense
+from nnlab.layers.initializers import Uniform
+from nnlab.layers.noise import Dropout
+from nnlab.losses import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy, SquaredError
+from nnlab.models.mlp import mlp
+from nnlab.objective import Objective
+from nnlab.penalties import L2, Penalty
+
+LAYERS: dict[str, tuple[Layer, Shape]] = {
+    "Dense": (Dense(3), (5,)),
+    "Dense, no bias": (Dense(3, bias=False), (5,)),
+    **{type(layer).__name__: (layer, (5,)) for layer in ACTIVATIONS.values()},
+    "Dropout": (Dropout(0.3), (5,)),
+}
+LOSSES: tuple[Loss, ...] = (SquaredError(), SigmoidCrossEntropy(), SoftmaxCrossEntropy())
+PENALTIES: tuple[Penalty, ...] = (L2(0.1),)
+
+_FLOAT32_LIMIT = 2e-5  # true float32 gives about 2e-7 here, and TF32 about 5e-4
+
+
+@dataclasses.dataclass(frozen=True)
+class PartCheck:
+    """The verdict on one shipped part, with its worst errors."""
+
+    name: str
+    kind: str
+    verdict: Verdict
+    reason: str
+    error: float
+    numerical_error: float | None = None
+    sensitivity: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class SuiteReport(Report):
+    """The outcome of `check_library`."""
+
+    columns: ClassVar = {
+        "name": "part",
+        "kind": "kind",
+        "error": "vs jax.grad",
+        "numerical_error": "vs numerical",
+        "verdict": "verdict",
+    }
+
+
+def check_library() -> SuiteReport:
+    """Qualify a device or a JAX release. An error in one part fails that part alone."""
+    rows = []
+    for name, kind, check in _parts():
+        try:
+            rows.append(_summarised(name, kind, check()))
+        except Exception as error:  # a backend may refuse an operation, and that is a finding
+            rows.append(PartCheck(name, kind, "fail", f"{type(error).__name__}: {error}", np.nan))
+    rows.append(_float32())
+    return SuiteReport(rows, [f"jax {jax.__version__} on {jax.devices()[0].device_kind}"])
+
+
+def _parts() -> Iterator[tuple[str, str, Callable[[], CrossReport]]]:
+    for name, (layer, shape) in LAYERS.items():
+        yield name, "layer", functools.partial(check_layer, layer, shape)
+    for loss in LOSSES:
+        yield type(loss).__name__, "loss", functools.partial(_in_a_network, loss, None)
+    for penalty in PENALTIES:
+        yield (
+            type(penalty).__name__,
+            "penalty",
+            functools.partial(_in_a_network, LOSSES[0], penalty),
+        )
+
+
+def _problem(loss: Loss, penalty: Penalty | None, width: int) -> tuple[Objective, Params, Any, Any]:
+    net, rng = mlp((width, width, 3), bias_initializer=Uniform(0.5)), np.random.default_rng(0)
+    x, y = rng.standard_normal((width, width)), rng.dirichlet(np.ones(3), width)
+    return Objective(net, loss, penalty), net.init(jax.random.key(0)), x, y
+
+
+def _in_a_network(loss: Loss, penalty: Penalty | None) -> CrossReport:
+    return cross_check(*_problem(loss, penalty, width=5))
+
+
+def _summarised(name: str, kind: str, report: CrossReport) -> PartCheck:
+    error, numerical = np.fmax.reduce([(row.error, row.numerical_error) for row in report.rows])
+    return PartCheck(
+        name, kind, report.verdict, report.reason, error, numerical, report.sensitivity
+    )
+
+
+def _float32() -> PartCheck:
+    """The checks above run in float64. Training does not, and a device may cut corners there."""
+    study = precision_study(*_problem(LOSSES[0], None, width=64), precisions=["float32"])
+    error = float(np.max([row.error for row in study.rows]))
+    verdict: Verdict = "pass" if error < _FLOAT32_LIMIT else "fail"
+    reason = f"a float32 gradient is {error:.1e} from float64's"
+    return PartCheck("float32 gradient", "device", verdict, reason, error)

@@ -1,0 +1,44 @@
+"""Checks as assertions, with the whole report in the failure's message."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+
+from nnlab.arrays import Params, Shape
+from nnlab.checking.check_grad import GradReport, check_grad
+from nnlab.checking.check_layer import LayerReport, check_layer
+from nnlab.checking.cross_check import CrossReport, cross_check
+from nnlab.checking.report import Report
+from nnlab.layers.base import Layer
+from nnlab.objective import Objective
+
+__all__ = ["assert_cross_check", "assert_grad", "assert_layer"]
+__tracebackhide__ = True  # pytest then points at the user's line
+
+_Report = TypeVar("_Report", bound=Report)
+
+
+def assert_grad(
+    f: Callable[[Any], Any], params: Any, grad: Callable[[Any], Any] | None = None
+) -> GradReport:
+    """Raise AssertionError unless `check_grad` passes. An inconclusive check does not."""
+    return _passed(check_grad(f, params, grad))
+
+
+def assert_layer(layer: Layer, in_shape: Shape, x: Any = None) -> LayerReport:
+    """Raise AssertionError unless `check_layer` passes."""
+    return _passed(check_layer(layer, in_shape, x))
+
+
+def assert_cross_check(
+    objective: Objective, params: Params, x: Any, y: Any, key: jax.Array | None = None
+) -> CrossReport:
+    """Raise AssertionError unless `cross_check` passes."""
+    return _passed(cross_check(objective, params, x, y, key))
+
+
+def _passed(report: _Report) -> _Report:
+    if not report:
+        raise AssertionError(f"the gradient check did not pass\n{report}")
+    return report

@@ -1,0 +1,67 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from support import Gain
+
+import nnlab
+from nnlab.checking import suite
+from nnlab.cli import main
+
+
+def test_train_with_no_arguments(tmp_path):
+    command = [sys.executable, "-m", "nnlab", "train", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=tmp_path)
+    summary = json.loads(done.stdout)
+    assert (summary["rows"], summary["cross_check"]) == (1797, "pass")
+    assert summary["test_accuracy"] >= 0.97
+
+
+def test_train_follows_its_options(capsys):
+    options = "--layers 9,7 --activation GELU --dropout 0.1 --optimizer sgd --method autodiff"
+    assert main(["train", *options.split(), "--penalty", "none", "--epochs", "2"]) == 0
+    out = capsys.readouterr().out
+    for part in ("w (9, 7)", "gelu2", "dropout2", "PASS", "2 epochs by autodiff", "test accuracy"):
+        assert part in out
+    assert "l2" not in out
+
+
+@pytest.mark.parametrize(
+    ("line", "word"),
+    [
+        ("", "COMMAND"),
+        ("train --layers 64,x", "--layers"),
+        ("train --layers 0", "--layers"),
+        ("train --activation swish", "--activation"),
+        ("train --dropout 1", "dropout"),
+        ("train --strength -1", "strength"),
+        ("train --epochs 0", "--epochs"),
+        ("train --batch-size 0", "--batch-size"),
+        ("train --seed -1", "--seed"),
+        ("train --learning-rate nan", "--learning-rate"),
+        ("train --json --optimizer sgd --learning-rate 1e9", "diverged"),
+    ],
+)
+def test_a_mistake_gets_one_line(line, word, capsys):
+    with pytest.raises(SystemExit) as caught:
+        sys.exit(main(line.split()))
+    out, err = capsys.readouterr()
+    assert caught.value.code in (1, 2)
+    assert (out, err.count("\n")) == ("", 1)
+    assert word in err
+
+
+def test_check_passes_and_covers_everything_shipped(capsys):
+    assert main(["check", "--json"]) == 0
+    checked = {row["name"].split(",")[0] for row in json.loads(capsys.readouterr().out)["rows"]}
+    classes = (value for value in vars(nnlab).values() if isinstance(value, type))
+    parts = (c for c in classes if issubclass(c, (nnlab.Layer, nnlab.Loss, nnlab.Penalty)))
+    assert {c.__name__ for c in parts if not c.__abstractmethods__} <= checked
+
+
+def test_check_exits_non_zero_on_a_failure(capsys, monkeypatch):
+    monkeypatch.setattr(suite, "LAYERS", {"Gain": (Gain(grad_factor=2), (3,))})
+    monkeypatch.setattr(suite, "PENALTIES", ())
+    assert main(["check"]) == 1
+    assert "FAIL: Gain" in capsys.readouterr().out

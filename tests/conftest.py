@@ -1,0 +1,48 @@
+import contextlib
+
+import jax
+import pytest
+
+import nnlab
+
+# The library must not lean on silent broadcasting between ranks.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+# An accelerator's default would round the operands of the tests' own matmuls.
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def key():
+    return jax.random.key(0)
+
+
+@pytest.fixture(scope="session")
+def digits():
+    return nnlab.datasets.digits()
+
+
+@pytest.fixture
+def compilations():
+    """A context manager that yields a list with one entry for each compilation inside it."""
+
+    @contextlib.contextmanager
+    def watch():
+        seen = []
+
+        def listen(event, seconds, **details):
+            if event.endswith("backend_compile_duration"):
+                seen.append(details.get("fun_name"))
+
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            yield seen
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listen)
+
+    return watch

@@ -1,0 +1,45 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import Gain, assert_close, problem
+
+import nnlab
+
+
+@dataclasses.dataclass(frozen=True)
+class NoisyGain(Gain):
+    def forward(self, params, x, key):
+        noise = 0 if key is None else jax.random.normal(key, x.shape, x.dtype)
+        return super().forward(params, x + noise, key)
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape", "ties"),
+    [
+        ([nnlab.Dense(5), nnlab.ReLU(), nnlab.Dropout(0.5), nnlab.Dense(3, bias=False)], 4, ()),
+        ([nnlab.Dense(2), nnlab.Tanh(), nnlab.Dense(4)], 4, [("dense2", "dense1")]),
+        ([nnlab.Dense(3), Gain(), NoisyGain()], 4, ()),
+        ([nnlab.Dense(3)], (2, 4), ()),
+    ],
+)
+def test_against_the_jacobian_of_each_examples_loss(layers, shape, ties, key, x64):
+    objective, params, x, y = problem(
+        layers, shape, None, nnlab.L2(1.0), dtype=jnp.float64, ties=ties
+    )
+
+    def losses(params):
+        return objective.loss.value(objective.net.apply(params, x, key), y)
+
+    expected = jax.jit(jax.jacrev(losses))(params)
+    assert_close(jax.jit(objective.per_example_grads)(params, x, y, key), expected, 1e-12)
+    squares = sum(np.square(leaf).reshape(6, -1).sum(1) for leaf in jax.tree.leaves(expected))
+    assert_close(objective.per_example_grad_norms(params, x, y, key), np.sqrt(squares), 1e-12)
+
+
+def test_norms_of_dense_layers_never_form_the_gradients():
+    objective, params, x, y = problem([nnlab.Dense(5), nnlab.Tanh(), nnlab.Dense(3)])
+    assert "[6,4,5]" in str(jax.make_jaxpr(objective.per_example_grads)(params, x, y))
+    assert "[6,4,5]" not in str(jax.make_jaxpr(objective.per_example_grad_norms)(params, x, y))

@@ -1,0 +1,111 @@
+"""Runs that end in an exception, and what it carries."""
+
+import dataclasses
+import pickle
+import signal
+import threading
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from support import all_finite, assert_same_bits, problem
+
+import nnlab
+from nnlab.training import loop, plan
+
+LINE = nnlab.Objective(nnlab.mlp((1, 1), bias=False), nnlab.SquaredError())
+
+
+def line(w):
+    return {"dense1": {"w": jnp.full((1, 1), w, float)}}
+
+
+def test_a_finite_blow_up_is_divergence(x64):
+    """Each step multiplies the weight by −9. The loss, w² / 2, passes a million at step 4."""
+    with pytest.raises(nnlab.DivergedError, match="after 3 good epochs") as caught:
+        nnlab.fit(LINE, line(1), ([1], [0]), optimizer=optax.sgd(10.0), epochs=20)
+    result = caught.value.result
+    assert result.stop_reason == "diverged"
+    assert result.params["dense1"]["w"].item() == -729
+    assert result.history["loss"].tolist() == [0.5, 40.5, 3280.5]
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+def test_a_blow_up_in_the_very_last_step_is_seen():
+    with pytest.raises(nnlab.DivergedError) as caught:
+        nnlab.fit(LINE, line(1), ([1], [0]), optimizer=optax.sgd(1e30), epochs=1)
+    assert_same_bits(caught.value.result.params, line(1))
+
+
+def test_a_nan_stops_a_long_epoch_at_once(monkeypatch):
+    monkeypatch.setattr(plan, "_MAX_STEPS", 4)
+    sgd = optax.sgd(lambda step: jnp.where(step < 10, 0.1, jnp.nan))
+    with pytest.raises(nnlab.DivergedError) as caught:
+        nnlab.fit(LINE, line(1), ([1] * 99, [0] * 99), optimizer=sgd, epochs=1, batch_size=1)
+    assert caught.value.result.state.step == 8
+    assert caught.value.result.params["dense1"]["w"].item() == pytest.approx(0.9**8)
+
+
+@pytest.mark.parametrize(("w", "y"), [(0, [1e9, 1e9]), (1e6, [1e6, 1e6]), (0, [0] * 99 + [1e9])])
+def test_large_targets_are_not_divergence(w, y):
+    optimizer = optax.chain(optax.sgd(0.5), optax.add_noise(1e8, 0.0, 0))
+    result = nnlab.fit(
+        LINE, line(w), (np.ones(len(y)), y), optimizer=optimizer, epochs=9, batch_size=None
+    )
+    assert result.stop_reason == "epochs"
+
+
+@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs POSIX signals")
+def test_ctrl_c_in_the_middle_of_an_epoch_keeps_the_work(monkeypatch):
+    started, run_window = threading.Event(), loop.run_window
+
+    def watched(plan, task, run):
+        if run.batch:
+            started.set()
+        return run_window(plan, task, run)
+
+    def interrupt():
+        if started.wait(120):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    monkeypatch.setattr(loop, "run_window", watched)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Thread(target=interrupt).start()
+    data = np.ones(100_000), np.zeros(100_000)
+    try:
+        with pytest.raises(KeyboardInterrupt) as caught:
+            nnlab.fit(LINE, line(1), data, optimizer=optax.sgd(1e-5), epochs=1000, batch_size=1)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    result = caught.value.result
+    assert result.stop_reason == "interrupted"
+    assert result.state.step >= 4096
+    assert all_finite(result.state)
+    expected = (1 - 1e-5) ** int(result.state.step)
+    assert result.params["dense1"]["w"].item() == pytest.approx(expected, rel=0.01)
+
+
+@dataclasses.dataclass(frozen=True)
+class WrongPastTwo(nnlab.Linear):
+    def derivative(self, s, x):
+        return jnp.where(s > 2, 1.5, jnp.ones_like(s))
+
+
+def test_check_every_stops_on_a_fault_that_training_reaches():
+    """The output goes 3 (1 − 0.8ᵗ), and passes 2 at t = 5."""
+    net = nnlab.Network([nnlab.Dense(1, bias=False), WrongPastTwo()], (1,))
+    objective = nnlab.Objective(net, nnlab.SquaredError())
+    with pytest.raises(nnlab.GradientCheckError, match="wrongpasttwo1") as caught:
+        nnlab.fit(
+            objective, line(0), ([1], [3]), optimizer=optax.sgd(0.2), epochs=50, check_every=3
+        )
+    assert caught.value.report.culprit == "wrongpasttwo1"
+    assert (caught.value.result.epochs, caught.value.result.stop_reason) == (6, "check")
+
+
+def test_check_every_changes_no_result():
+    objective, params, x, y = problem([nnlab.Dense(3), nnlab.ReLU(), nnlab.Dropout(0.5)])
+    settings = {"optimizer": optax.sgd(0.1), "epochs": 5, "batch_size": 2}
+    checked = nnlab.fit(objective, params, (x, y), check_every=2, **settings)
+    assert_same_bits(checked.state, nnlab.fit(objective, params, (x, y), **settings).state)
