@@ -108,7 +108,7 @@ def forward(xp: Any, case: Case, params: dict, data: dict) -> tuple[Any, list, l
     """The loss, each layer's input, and each layer's scores."""
     inputs, scores = [data["x"]], []
     for i in range(case.depth):
-        scores.append(inputs[i] @ weight(params, i) + params[f"b{i}"])
+        scores.append(inputs[i] @ weight(params, i) + params[f"b{i}"][None])
         hidden = activate(xp, case.activation, scores[i])
         inputs.append(hidden * data["mask"] if i == 1 else hidden)
     loss = 0.5 * ((scores[-1] - data["y"]) ** 2).sum() / BATCH

@@ -70,7 +70,7 @@ def check_grad(
     >>> report.rows[0].mismatch.cause
     'a constant factor of 0.5 (a ½, or the 2 from a square)'
     """
-    for name, function in (("f", f), ("grad", grad or f)):
+    for name, function in (("f", f), ("grad", f if grad is None else grad)):
         if not callable(function):
             raise ValueError(
                 f"{name} must be a function of params, got a {type(function).__name__}"
@@ -86,7 +86,7 @@ def check_grad(
         rows = _check(subject, trial, grad is None)
         if any(dtype != np.float64 for dtype in subject.given):
             with jax.enable_x64(callers_x64):
-                rows = _finite_as_given(Subject(f, params, grad, widen=False), rows)
+                rows = _finite_as_given(subject, rows)
         return _report(subject, rows)
 
 
@@ -98,9 +98,9 @@ def _report(subject: Subject, rows: list[LeafCheck]) -> GradReport:
 
 def _finite_as_given(subject: Subject, rows: list[LeafCheck]) -> list[LeafCheck]:
     """Float64 can hide an overflow that the user would meet."""
-    result = []
-    for row, leaf, dtype in zip(rows, subject.gradient(), subject.given, strict=True):
-        spoilt = _not_finite(row.name, leaf, subject.outputs, f" in {dtype}")
+    result, (outputs, gradient) = [], subject.as_given()
+    for row, leaf, dtype in zip(rows, gradient, subject.given, strict=True):
+        spoilt = _not_finite(row.name, leaf, outputs, f" in {dtype}")
         result.append(spoilt if spoilt and row.verdict != "fail" else row)
     return result
 
@@ -119,8 +119,7 @@ def _check(subject: Subject, trial: Leaves, by_jax: bool) -> list[LeafCheck]:
     rows = _judge(subject, trial, by_jax)
     if by_jax:
         rows = _with_other_delta(subject, trial, rows)
-    # One lucky pair of draws proves little, so look harder before blaming the gradient.
-    if not _is_deterministic(subject, 1 if all(row.verdict == "pass" for row in rows) else 4):
+    if not _is_deterministic(subject, all(row.verdict == "pass" for row in rows)):
         reason = "the function is not deterministic; fix its random key, or switch its noise off"
         return [LeafCheck(row.name, row.size, "inconclusive", reason) for row in rows]
     if any(row.reason in (DOUBTS["kink"], DOUBTS["near kink"]) for row in rows):
@@ -128,14 +127,15 @@ def _check(subject: Subject, trial: Leaves, by_jax: bool) -> list[LeafCheck]:
     return rows
 
 
-def _is_deterministic(subject: Subject, tries: int) -> bool:
-    noise = 64 * eps_of(subject.precision)  # an accelerator may add in another order
-    pairs = (
-        pair
-        for _ in range(tries)
-        for pair in zip(subject.evaluate_afresh(), subject.outputs, strict=True)
-    )
-    return not any(relative_error(now, before) > noise for now, before in pairs)
+def _is_deterministic(subject: Subject, passed: bool) -> bool:
+    def same(outputs: Leaves) -> bool:
+        noise = 64 * eps_of(subject.precision)  # an accelerator may add in another order
+        pairs = zip(outputs, subject.outputs, strict=True)
+        return not any(relative_error(now, before) > noise for now, before in pairs)
+
+    # Two draws can agree by luck, so look harder before blaming the gradient.
+    tries = 4 if subject.program is None or not same(subject.second_outputs) else int(not passed)
+    return all(same(subject.evaluate_afresh()) for _ in range(tries))
 
 
 def _with_other_delta(subject: Subject, trial: Leaves, rows: list[LeafCheck]) -> list[LeafCheck]:
@@ -154,9 +154,9 @@ def _with_other_delta(subject: Subject, trial: Leaves, rows: list[LeafCheck]) ->
 
 def _beside_the_kink(subject: Subject, rows: list[LeafCheck], by_jax: bool) -> list[LeafCheck]:
     """There is no gradient at a kink, but a rule that is wrong beside it is wrong."""
-    subject.move_to(nearby(subject.point, max(1e-4, eps_of(subject.precision) ** 0.25)))
+    moved = subject.at(nearby(subject.point, eps_of(subject.precision) ** 0.25))
     result = []
-    for row, beside in zip(rows, _judge(subject, subject.gradient(), by_jax), strict=True):
+    for row, beside in zip(rows, _judge(moved, moved.gradient(), by_jax), strict=True):
         if row.verdict == "inconclusive" and beside.mismatch:
             row = dataclasses.replace(beside, reason=f"just beside a kink, {beside.reason}")
         elif row.verdict == "inconclusive" and beside.verdict == "pass":
@@ -179,14 +179,16 @@ class _BareAutodiff:
         noise = max(_largest(other[i] - self.gradient[i]) for other in self._shaken)
         return self._floor * _largest(self.gradient[i]) + 4 * noise
 
-    def saturation(self, i: int) -> float:
-        """Rounding that no small move shows: 1 − tanh² errs by an ulp of its unsaturated size."""
-        return 64 * self._eps * max(_largest(other[i]) for other in self._shrunk)
-
     @functools.cached_property
-    def _shrunk(self) -> list[Leaves]:
+    def hidden_rounding(self) -> float:
+        """Rounding that no small move shows: an ulp of terms that cancel, as in 1 − tanh².
+
+        Their size is taken from the gradient here and at points nearer 0, where less saturates.
+        """
         points = ([leaf / by for leaf in self._subject.point] for by in (8, 512))
-        return [self._subject.bare_gradient(point) or self.gradient for point in points]
+        gradients = [self.gradient, *map(self._subject.bare_gradient, points)]
+        sizes = [size for size in map(_largest, jax.tree.leaves(gradients)) if size < np.inf]
+        return 64 * self._eps * max(sizes)
 
 
 def _largest(array: np.ndarray) -> float:
@@ -194,11 +196,18 @@ def _largest(array: np.ndarray) -> float:
 
 
 def _judge(subject: Subject, trial: Leaves, by_jax: bool) -> list[LeafCheck]:
+    eps = eps_of(subject.precision)
     # With no rule to set aside, JAX's gradient is bare autodiff, and cannot vouch for itself.
     independent = not by_jax or (subject.program is not None and subject.program.has_rules)
     gradient = subject.bare_gradient(subject.point) if independent else None
     bare = None if gradient is None else _BareAutodiff(subject, gradient)
     probes_of, rows, flat = subject.probes(), [], []
+    shaken = functools.cache(lambda: subject.gradient(at=nearby(subject.point, 1e3 * eps)))
+
+    def is_noise(i: int) -> bool:
+        """Whether the claim is a 0 left over from terms that cancel, as a softmax's shift is."""
+        return relative_error(trial[i], shaken()[i]) > 0.1
+
     for i, (name, claimed) in enumerate(zip(subject.names, trial, strict=True)):
         if claimed.shape != subject.point[i].shape:
             reason = f"the gradient has shape {claimed.shape}, not {subject.point[i].shape}"
@@ -209,10 +218,13 @@ def _judge(subject: Subject, trial: Leaves, by_jax: bool) -> list[LeafCheck]:
             rows.append(spoilt)
         else:
             probes = probes_of(i)
-            opinion = probes.opinion(claimed)
-            row = _by_bare_autodiff(name, claimed, probes, opinion, bare, i) if bare else None
-            rows.append(row or _by_differences(name, claimed, probes, opinion))
-            flat += [i] if opinion.says == "flat" and not row else []
+            row = _by_bare_autodiff(name, claimed, probes, bare, i) if bare else None
+            if row is None:
+                opinion = probes.opinion(claimed)
+                row = _by_differences(name, claimed, probes, opinion)
+                if opinion.says == "flat" or (opinion.says == "rounding" and is_noise(i)):
+                    flat.append(i)
+            rows.append(row)
     # A leaf that moves nothing is unused, unless the function is too coarse to show any move.
     if any(row.verdict == "pass" for row in rows) or not any(y.any() for y in subject.outputs):
         for i in flat:
@@ -221,22 +233,19 @@ def _judge(subject: Subject, trial: Leaves, by_jax: bool) -> list[LeafCheck]:
 
 
 def _by_bare_autodiff(
-    name: str, claimed: np.ndarray, probes: Probes, opinion: Opinion, bare: _BareAutodiff, i: int
+    name: str, claimed: np.ndarray, probes: Probes, bare: _BareAutodiff, i: int
 ) -> LeafCheck | None:
     """The sharper verdict, element by element, where differences do not speak against it."""
     reference = bare.gradient[i]
-    if first_not_finite(reference) or opinion.says in ("kink", "not finite"):
+    objections = ("disagrees", "kink", "not finite")
+    if first_not_finite(reference) or probes.opinion(reference, probes=1).says in objections:
         return None
     miss, tolerance = _largest(claimed - reference), bare.tolerance(i)
     if miss <= tolerance:
-        if opinion.says == "disagrees" or ratio(tolerance, _largest(reference)) > probes.limit:
-            return None
-        sensitivity = 2 * ratio(tolerance, _largest(reference))
-        error = relative_error(claimed, reference)
-        return LeafCheck(name, claimed.size, "pass", "", BARE_AUTODIFF, error, sensitivity)
-    if probes.opinion(reference).says == "disagrees":
-        return None
-    if opinion.says != "disagrees" and miss <= tolerance + bare.saturation(i):
+        relative, error = ratio(tolerance, _largest(reference)), relative_error(claimed, reference)
+        passed = LeafCheck(name, claimed.size, "pass", "", BARE_AUTODIFF, error, 2 * relative)
+        return passed if relative <= probes.limit else None
+    if miss <= tolerance + bare.hidden_rounding and probes.opinion(claimed).says != "disagrees":
         return None
     sensitivity = 2 * ratio(tolerance, max(_largest(reference), norm(claimed)))
     mismatch = diagnosis.against_array(claimed, reference, probes.point)

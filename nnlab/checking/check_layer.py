@@ -98,5 +98,6 @@ def _finite_at_extremes(
         (exact,) = traces(objective, (*widened(objective, params, x, y), None), ("backprop",))
         if not all(abs(leaf).max() < 1e30 for leaf in jax.tree.leaves(exact)):
             return rows
-        narrow = traces(objective, (*objective.check_inputs(params, x, y), None))
+        with jax.enable_x64(False):
+            narrow = traces(objective, (*objective.check_inputs(params, x, y), None))
     return finite_as_given(objective, rows, narrow, f" in float32 at inputs of ±{_EXTREME:g}")

@@ -119,6 +119,7 @@ def _cross_check(
     objective: Objective, params: Params, x: Any, y: Any, key: jax.Array | None
 ) -> CrossReport:
     given = objective.net.check_params(params)
+    dtype = dtype_of(given)
     with full_precision() as callers_x64:
         params, x64, y64 = widened(objective, params, x, y)
         hand: Trace | None = None
@@ -132,7 +133,7 @@ def _cross_check(
         if hand is None:
             return CrossReport(rows)
         rows = _with_whole_network(objective, rows, hand, auto)
-        if (dtype := dtype_of(given)) != np.float64 and CrossReport(rows):
+        if dtype != np.float64 and CrossReport(rows):
             with jax.enable_x64(callers_x64):
                 narrow = traces(objective, (*objective.check_inputs(given, x, y), key))
             rows = finite_as_given(objective, rows, narrow, f" in {dtype}")

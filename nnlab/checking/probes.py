@@ -99,10 +99,10 @@ class Probes:
         """One estimate along any direction, from four evaluations."""
         return self._slopes(direction, np.array([step, 2 * step]))
 
-    def opinion(self, claimed: np.ndarray, slack: float = 0.0) -> Opinion:
+    def opinion(self, claimed: np.ndarray, slack: float = 0.0, probes: int = _PROBES) -> Opinion:
         """Judge a gradient, whose own rounding error may have a norm of `slack`."""
         size, opinions = norm(claimed), []
-        for probe in range(min(_PROBES, self.point.size)):
+        for probe in range(min(probes, self.point.size)):
             claim = float(np.vdot(claimed, self.direction(probe)))
             allowance = self._floor * size + slack
             opinions.append(

@@ -1,6 +1,7 @@
 """A user's function and its gradient on trial, as functions of a flat list of float leaves."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -88,7 +89,8 @@ class Subject:
         raw = self._call(self._arguments(self.point))
         if not raw:
             raise ValueError("f returned no floating-point array, so it has no gradient to check")
-        self.outputs = as_float64(raw)
+        self.outputs = self.second_outputs = as_float64(raw)
+        """f's value, and its value again from the latest run of the gradient."""
         self._output_dtypes = [np.asarray(output).dtype for output in raw]
         dtypes = [*self._dtypes, *self._output_dtypes]
         self.precision = max(
@@ -112,10 +114,11 @@ class Subject:
             narrow = any(dtype != np.float64 for dtype in self.given)
         return floor_for(self.precision, narrow)
 
-    def move_to(self, point: Leaves) -> None:
-        """Examine another point from now on."""
-        self.point = as_float64(self._arguments(point))
-        self.outputs = self.evaluate(self.point)
+    def at(self, point: Leaves) -> "Subject":
+        """The same functions at another point."""
+        moved = copy.copy(self)
+        moved.point, moved.outputs = as_float64(self._arguments(point)), self.evaluate(point)
+        return moved
 
     def evaluate(self, leaves: Leaves) -> list[np.ndarray]:
         """The outputs of f."""
@@ -144,20 +147,23 @@ class Subject:
 
         return for_leaf
 
-    def gradient(self, scale: float = 1.0) -> list[np.ndarray]:
+    def gradient(self, scale: float = 1.0, at: Leaves | None = None) -> list[np.ndarray]:
         """The gradient on trial. For `jax.grad`, the incoming δ is scale × weights."""
-        arguments = self._arguments(self.point)
-        function = self._by_jax if self._grad is None else self._by_user
-        cotangents = self._cotangents(scale)
-        if self.program and not self._gradient_program:
-            with contextlib.suppress(Exception):  # a rule may call NumPy, or branch on values
-                self._gradient_program = Program(function, arguments, cotangents)
-        elif self.program is None and self._grad is not None:
-            self._call(self._arguments(self.point))  # a backward pass may read the last forward's
-        found = (self._gradient_program or function)(arguments, cotangents)
+        inputs = self._arguments(self.point if at is None else at), self._cotangents(scale)
+        self._gradient_program = self._gradient_program or self._traced(*inputs)
+        outputs, found = (self._gradient_program or self._value_and_grad)(*inputs)
+        if at is None:
+            self.second_outputs = as_float64(outputs)
         floats = [np.asarray(leaf).dtype for leaf in found if is_float(leaf)]
         self.precision = max([self.precision, *floats], key=eps_of)
         return [leaf / scale for leaf in self._contracted(as_float64(found))]
+
+    def as_given(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """The outputs and the gradient in the dtypes that the user gave."""
+        leaves = [np.array(p, dtype) for p, dtype in zip(self.point, self.given, strict=True)]
+        inputs = jax.device_put(leaves) if self._on_device else leaves, self._cotangents(1)
+        outputs, found = (self._traced(*inputs) or self._value_and_grad)(*inputs)
+        return as_float64(outputs), as_float64(found)
 
     def bare_gradient(self, leaves: Leaves) -> list[np.ndarray] | None:
         """Autodiff with the custom rules set aside, where f allows it."""
@@ -201,17 +207,27 @@ class Subject:
     def _call(self, arguments: Sequence[Any]) -> list[Any]:
         return (self.program or self._outputs)(list(arguments))
 
-    def _by_jax(self, arguments: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    def _traced(self, arguments: list[Any], cotangents: list[Any]) -> Program | None:
+        if self.program:
+            with contextlib.suppress(Exception):  # a rule may call NumPy, or branch on values
+                return Program(self._value_and_grad, arguments, cotangents)
+        return None
+
+    def _value_and_grad(self, arguments: list[Any], cotangents: list[Any]) -> tuple[Any, Any]:
+        if self._grad is not None:
+            # f runs first, since a hand-written backward pass may read what it left behind.
+            outputs = self._outputs([a.copy() for a in arguments])
+            return outputs, self._leaves_of(self._grad(self._params(arguments)))
         try:
-            return jax.vjp(self._outputs, list(arguments))[1](list(cotangents))[0]
+            outputs, pull_back = jax.vjp(self._outputs, arguments)
         except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
             raise ValueError(
                 "JAX cannot differentiate f, which seems to use NumPy; pass its gradient as grad="
             ) from error
+        pairs = zip(cotangents, outputs, strict=True)
+        return outputs, pull_back([jnp.asarray(delta, y.dtype) for delta, y in pairs])[0]
 
-    def _by_user(self, arguments: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
-        assert self._grad is not None
-        found = self._grad(self._params(arguments))
+    def _leaves_of(self, found: Any) -> list[Any]:
         try:
             leaves = self._tree.flatten_up_to(found)
         except ValueError as error:

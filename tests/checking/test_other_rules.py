@@ -166,12 +166,18 @@ def test_right_passes_and_a_thousandth_off_fails(rule):
         (lambda x: x**3, 0.0, lambda x: 3 * x**2),
         (lambda x: jax.nn.relu(x).sum(), -1 - X**2, None),
         (lambda x: np.maximum(x, 0).sum(), -1e-3 * X**2, np.zeros_like),
-        (lambda x: jax.nn.softmax(x).sum(), X, None),
     ],
 )
 def test_a_gradient_of_zero_passes_where_it_is_right(f, x, grad):
     nnlab.testing.assert_grad(f, x, grad)
     assert nnlab.check_grad(f, x, lambda x: 0 * x + 1e-3).verdict == "fail"
+
+
+def test_a_leaf_that_cancels_out_passes_beside_one_that_does_not():
+    def f(p):
+        return jax.nn.log_softmax(A * p["gain"] + p["shift"][:, None]).sum()
+
+    nnlab.testing.assert_grad(f, {"gain": 1.0, "shift": X})
 
 
 @pytest.mark.parametrize("s", [9.0, 15.0, 18.0, 25.0])
