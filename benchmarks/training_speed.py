@@ -44,8 +44,8 @@ def make_data(rows: int, columns: int) -> tuple[np.ndarray, np.ndarray]:
     return x, (x @ (teacher - teacher.mean(0))).argmax(1)
 
 
-def with_nnlab(case: Case, x: np.ndarray, y: np.ndarray) -> Callable[[], Any]:
-    net = nnlab.mlp(case.sizes, activation="relu")
+def with_nnlab(case: Case, x: np.ndarray, y: np.ndarray, net: Any = None) -> Callable[[], Any]:
+    net = net or nnlab.mlp(case.sizes, activation="relu")
     objective = nnlab.Objective(net, nnlab.SoftmaxCrossEntropy())
     key, adam = jax.random.key(0), optax.adam(1e-3)
     params = net.init(key)
@@ -53,16 +53,21 @@ def with_nnlab(case: Case, x: np.ndarray, y: np.ndarray) -> Callable[[], Any]:
     return lambda: jax.block_until_ready(nnlab.fit(objective, params, (x, y), **settings).params)
 
 
-def with_scan(case: Case, x: np.ndarray, y: np.ndarray) -> Callable[[], Any]:
+def mlp_scores(params: list, x: jax.Array) -> jax.Array:
+    for layer in params[:-1]:
+        x = jax.nn.relu(x @ layer["w"] + layer["b"])
+    return x @ params[-1]["w"] + params[-1]["b"]
+
+
+def with_scan(
+    case: Case, x: np.ndarray, y: np.ndarray, net: Any = None, scores: Any = mlp_scores
+) -> Callable[[], Any]:
     """The whole run as one compiled program, with no checks and no metric but the loss."""
     key, adam = jax.random.key(0), optax.adam(1e-3)
-    params = list(nnlab.mlp(case.sizes, activation="relu").init(key).values())
+    params = list((net or nnlab.mlp(case.sizes, activation="relu")).init(key).values())
 
     def loss(params: Any, x: jax.Array, y: jax.Array) -> jax.Array:
-        for layer in params[:-1]:
-            x = jax.nn.relu(x @ layer["w"] + layer["b"])
-        scores = x @ params[-1]["w"] + params[-1]["b"]
-        return optax.softmax_cross_entropy_with_integer_labels(scores, y).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(scores(params, x), y).mean()
 
     @jax.jit
     def train(params: Any, x: jax.Array, y: jax.Array) -> Any:
@@ -81,14 +86,14 @@ def with_scan(case: Case, x: np.ndarray, y: np.ndarray) -> Callable[[], Any]:
     return lambda: jax.block_until_ready(train(params, x, y))
 
 
-def with_torch(case: Case, x: np.ndarray, y: np.ndarray) -> Callable[[], Any]:
+def with_torch(case: Case, x: np.ndarray, y: np.ndarray, model: Any = None) -> Callable[[], Any]:
     """Indexes tensors directly, which is much faster than a DataLoader."""
     import torch
 
     layers = []
     for fan_in, fan_out in zip(case.sizes, case.sizes[1:], strict=False):
         layers += [torch.nn.Linear(fan_in, fan_out), torch.nn.ReLU()]
-    model = torch.nn.Sequential(*layers[:-1])
+    model = model or torch.nn.Sequential(*layers[:-1])
     start = {name: value.clone() for name, value in model.state_dict().items()}
 
     def train() -> None:
@@ -141,8 +146,9 @@ def race(runs: dict[str, Callable[[], Any]], steps: int, rounds: int) -> None:
         warm = statistics.median(own)
         ratios = [theirs / ours for theirs, ours in zip(own, times["nnlab"], strict=True)]
         print(
-            f"  {name:8} {warm / steps * 1e6:9.1f} µs a step   {statistics.median(ratios):5.2f}× "
-            f"({min(ratios):.2f} to {max(ratios):.2f})   first call {first[name] - warm:+.2f} s",
+            f"  {name:20} {warm / steps * 1e6:11,.1f} µs a step   "
+            f"{statistics.median(ratios):5.2f}× ({min(ratios):.2f} to {max(ratios):.2f})   "
+            f"first call {first[name] - warm:+.2f} s",
             flush=True,
         )
 

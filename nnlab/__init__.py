@@ -21,14 +21,31 @@ from nnlab.layers.activations import (
     Tanh,
 )
 from nnlab.layers.base import Layer
+from nnlab.layers.convolution import Conv2D
 from nnlab.layers.dense import Dense
 from nnlab.layers.initializers import Uniform
-from nnlab.layers.noise import Dropout
+from nnlab.layers.noise import Dropout, GaussianNoise, MaskingNoise, SaltPepperNoise
+from nnlab.layers.pooling import AvgPool2D, MaxPool2D
+from nnlab.layers.recurrent import RNN
+from nnlab.layers.reshape import Flatten
 from nnlab.losses import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy, SquaredError
+from nnlab.models.autoencoder import (
+    autoencoder,
+    decode,
+    denoiser,
+    encode,
+    encoder,
+    reconstruction_error,
+)
+from nnlab.models.compose import stack
 from nnlab.models.mlp import mlp
+from nnlab.models.pca import PCA, pca
+from nnlab.models.pretrain import pretrain
+from nnlab.models.subspaces import ordered_components, principal_angles
 from nnlab.network import Network
 from nnlab.objective import Objective, Trace
-from nnlab.penalties import L2, Penalty
+from nnlab.penalties import L1, L2, Penalty, WeightElimination
+from nnlab.training.constraints import keep_zeros, max_norm, proximal_l1, prune, sparsity
 from nnlab.training.fit import fit
 from nnlab.training.metrics import evaluate
 from nnlab.training.result import DivergedError, GradientCheckError, Result
@@ -39,22 +56,32 @@ __version__ = "0.1.0"
 __all__ = [
     "ELU",
     "GELU",
+    "L1",
     "L2",
+    "PCA",
+    "RNN",
     "Activation",
+    "AvgPool2D",
+    "Conv2D",
     "Dense",
     "DivergedError",
     "Dropout",
+    "Flatten",
+    "GaussianNoise",
     "GradientCheckError",
     "Layer",
     "LeakyReLU",
     "Linear",
     "Loss",
+    "MaskingNoise",
+    "MaxPool2D",
     "Network",
     "Objective",
     "Penalty",
     "ReLU",
     "Report",
     "Result",
+    "SaltPepperNoise",
     "SiLU",
     "Sigmoid",
     "SigmoidCrossEntropy",
@@ -65,16 +92,33 @@ __all__ = [
     "Tanh",
     "Trace",
     "Uniform",
+    "WeightElimination",
+    "autoencoder",
     "check_grad",
     "check_layer",
     "cross_check",
     "datasets",
+    "decode",
+    "denoiser",
+    "encode",
+    "encoder",
     "evaluate",
     "fit",
     "gradient_flow",
     "init_state",
+    "keep_zeros",
+    "max_norm",
     "mlp",
+    "ordered_components",
+    "pca",
     "precision_study",
+    "pretrain",
+    "principal_angles",
+    "proximal_l1",
+    "prune",
+    "reconstruction_error",
+    "sparsity",
+    "stack",
     "step",
     "taylor_test",
     "testing",

@@ -31,6 +31,21 @@ def number(name: str, value: Any, low: float = 0.0, below: float = math.inf) -> 
     return float(value)
 
 
+def positive(name: str, value: Any) -> float:
+    """A finite number above 0."""
+    if number(name, value) == 0:
+        raise ValueError(f"{name} must be above 0, got {value!r}")
+    return float(value)
+
+
+def pair(name: str, value: Any) -> tuple[int, int]:
+    """A height and a width; one size stands for both."""
+    sizes = shape(name, value)
+    if len(sizes) not in (1, 2):
+        raise ValueError(f"{name} must be one size or (height, width), got {value!r}")
+    return sizes[0], sizes[-1]
+
+
 def shape(name: str, value: Any) -> tuple[int, ...]:
     """A tuple of positive sizes; a lone size stands for a tuple of one."""
     sizes = value if np.iterable(value) else (value,)

@@ -98,16 +98,20 @@ def as_floats(name: str, array: AnyArray, dtype: DTypeLike, source: Any = None) 
         staged = _aligned_empty(array.shape, np.dtype(dtype))
         for block in row_blocks(array):
             staged[block] = array[block]
-            if not np.isfinite(staged[block]).all():
-                row, *rest = np.argwhere(~np.isfinite(staged[block]))[0]
-                index = (block.start + row, *rest)
-                remedy = (
-                    f"that overflows {staged.dtype}, so rescale the data"
-                    if np.isfinite(array[index])
-                    else "fill it in or drop the row"
-                )
-                raise ValueError(f"{name} holds {array[index]} at {place(index, source)}; {remedy}")
+            refuse_not_finite(name, staged[block], array[block], block.start, source)
         return jax.device_put(staged)
+
+
+def refuse_not_finite(
+    name: str, block: AnyArray, original: AnyArray, first_row: int, source: Any
+) -> None:
+    """Name the first NaN or infinity in `block`, which is `original` in its new dtype."""
+    if not np.isfinite(block).all():
+        row, *rest = index = tuple(np.argwhere(~np.isfinite(block))[0])
+        overflow = f"that overflows {block.dtype}, so rescale the data"
+        remedy = overflow if np.isfinite(original[index]) else "fill it in or drop the row"
+        where = place((first_row + row, *rest), source)
+        raise ValueError(f"{name} holds {original[index]} at {where}; {remedy}")
 
 
 def _aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:

@@ -30,7 +30,8 @@ class Network:
     """`layers` applied in order to examples of `input_shape`. It holds no arrays.
 
     Each pair (name, source) in `ties` makes the dense layer `name` use the transpose of
-    `source`'s weight, which is stored once.
+    `source`'s weight, which is stored once. Training and penalties leave the layers named in
+    `frozen` alone. In an autoencoder, `code` names the layer whose output is the code.
 
     >>> import nnlab
     >>> Network([nnlab.Dense(32), nnlab.Tanh(), nnlab.Dense(10)], input_shape=(64,))
@@ -46,6 +47,8 @@ class Network:
     layers: Sequence[Layer]
     input_shape: Shape
     ties: Sequence[tuple[str, str]] = ()
+    frozen: Sequence[str] = ()
+    code: str | None = None
     slots: tuple[Slot, ...] = dataclasses.field(init=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -55,6 +58,10 @@ class Network:
         object.__setattr__(self, "input_shape", arguments.shape("input_shape", self.input_shape))
         object.__setattr__(self, "ties", tuple(sorted(dict(self.ties).items())))
         object.__setattr__(self, "slots", lay_out(self.layers, self.input_shape, dict(self.ties)))
+        frozen = {arguments.choice("each name in frozen", name, self.names) for name in self.frozen}
+        object.__setattr__(self, "frozen", tuple(name for name in self.names if name in frozen))
+        if self.code is not None:
+            arguments.choice("code", self.code, self.names[:-1])
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -148,12 +155,17 @@ class Network:
         return list(jax.random.split(arguments.random_key(key), len(self.slots)))
 
     def weights(self, params: Params) -> Params:
-        """`params` without the biases: what penalties cover."""
+        """`params` without the biases and the frozen layers: what penalties cover."""
         return {
             slot.name: {k: v for k, v in params[slot.name].items() if k not in slot.layer.biases}
             for slot in self.slots
-            if slot.params
+            if slot.params and slot.name not in self.frozen
         }
+
+    def map_weights(self, function: Callable[..., Any], tree: Params, *others: Params) -> Params:
+        """`tree`, laid out as the parameters, with function(leaf, *others' leaves) for weights."""
+        mapped = jax.tree.map(function, *map(self.weights, (tree, *others)))
+        return {name: own | mapped.get(name, {}) for name, own in tree.items()}
 
     def check_params(self, params: Params) -> Params:
         """`params` as JAX arrays of one dtype, if they have the layout that `init` gives."""
@@ -186,6 +198,8 @@ class Network:
             )
             if slot.tied_to:
                 shapes = ", ".join(filter(None, [shapes, f"w tied to {slot.tied_to}"]))
+            if slot.name in self.frozen and shapes:
+                shapes += ", frozen"
             size = f"{slot.size:,}" if slot.params else ""
             rows.append((slot.name, str(slot.out_shape), shapes, size))
         rows.append(("total", "", "", f"{self.size:,}"))
@@ -199,7 +213,7 @@ class Network:
 
 
 def _with_suited_initializer(layer: Layer, following: Sequence[Layer]) -> Layer:
-    if isinstance(layer, Affine) and layer.initializer is None:
+    if isinstance(layer, Affine) and layer.initializer is None and not layer.has_own_activation:
         fed = next((other for other in following if isinstance(other, Activation | Affine)), None)
         if isinstance(fed, Activation):
             return dataclasses.replace(layer, initializer=type(fed).suited_initializer)

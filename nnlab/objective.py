@@ -141,6 +141,8 @@ class Objective:
     def check_data(self, x: Any, y: Any, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
         """The data as checked JAX arrays for computing in `dtype`."""
         inputs = as_float_rows("x", x, self.net.input_shape, dtype)
+        if y is x and self.net.input_shape == self.net.output_shape:
+            y = inputs  # an autoencoder's data needs one device copy, not two
         targets = self.loss.targets(y, self.net.output_shape, dtype)
         if len(inputs) != len(targets):
             raise ValueError(
@@ -179,9 +181,7 @@ class Objective:
         def penalised(grad: jax.Array, w: jax.Array) -> jax.Array:
             return sum((penalty.grad(w) for penalty in self.penalties), grad)
 
-        for name, weights in self.net.weights(params).items():
-            for k, w in weights.items():
-                grads[name][k] = jax.tree.map(penalised, grads[name][k], w)
+        grads = self.net.map_weights(penalised, grads, params)
         return self._value(params, outputs, y), outputs, deltas, grads
 
     def _autodiff(

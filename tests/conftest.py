@@ -1,9 +1,12 @@
 import contextlib
+import os
+from pathlib import Path
 
 import jax
 import pytest
 
 import nnlab
+from nnlab.datasets import downloaded
 
 # The library must not lean on silent broadcasting between ranks.
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -46,3 +49,11 @@ def compilations():
             jax.monitoring.unregister_event_duration_listener(listen)
 
     return watch
+
+
+@pytest.fixture(scope="session")
+def mnist():
+    folder = Path(os.environ.get("NNLAB_DATA", "no such folder")) / "mnist"
+    if not all((folder / name).is_file() for name in downloaded.FILES):
+        pytest.skip("needs MNIST in $NNLAB_DATA/mnist")
+    return nnlab.datasets.mnist()

@@ -159,7 +159,10 @@ def _each_rule(
             yield dataclasses.replace(row, kink_distance=distance)
     if jax.tree.leaves(weights := net.weights(params)):
         for penalty in objective.penalties:
-            yield from check_rule(penalty_rule(penalty, weights))
+            leaves = named_leaves(weights)
+            for row in check_rule(penalty_rule(penalty, weights)):
+                distance = penalty.kink_distance(np.asarray(leaves[row.quantity]))
+                yield dataclasses.replace(row, kink_distance=distance)
 
 
 def _arrays(objective: Objective, trace: Trace) -> dict[tuple[str, str], np.ndarray]:

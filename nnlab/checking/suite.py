@@ -15,22 +15,36 @@ from nnlab.checking.precision import precision_study
 from nnlab.checking.report import Report, Verdict
 from nnlab.layers.activations import ACTIVATIONS
 from nnlab.layers.base import Layer
+from nnlab.layers.convolution import Conv2D
 from nnlab.layers.dense import Dense
 from nnlab.layers.initializers import Uniform
-from nnlab.layers.noise import Dropout
+from nnlab.layers.noise import Dropout, GaussianNoise, MaskingNoise, SaltPepperNoise
+from nnlab.layers.pooling import AvgPool2D, MaxPool2D
+from nnlab.layers.recurrent import RNN
+from nnlab.layers.reshape import Flatten
 from nnlab.losses import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy, SquaredError
 from nnlab.models.mlp import mlp
 from nnlab.objective import Objective
-from nnlab.penalties import L2, Penalty
+from nnlab.penalties import L1, L2, Penalty, WeightElimination
 
 LAYERS: dict[str, tuple[Layer, Shape]] = {
     "Dense": (Dense(3), (5,)),
     "Dense, no bias": (Dense(3, bias=False), (5,)),
     **{type(layer).__name__: (layer, (5,)) for layer in ACTIVATIONS.values()},
     "Dropout": (Dropout(0.3), (5,)),
+    "MaskingNoise": (MaskingNoise(0.3), (5,)),
+    "GaussianNoise": (GaussianNoise(0.3), (5,)),
+    "SaltPepperNoise": (SaltPepperNoise(0.3), (5,)),
+    "Conv2D": (Conv2D(3, (3, 2)), (6, 5, 2)),
+    "Conv2D, same, stride 2": (Conv2D(3, 3, stride=2, padding="same"), (6, 5, 9)),
+    "MaxPool2D": (MaxPool2D(2), (6, 5, 2)),
+    "AvgPool2D": (AvgPool2D(2), (6, 5, 2)),
+    "Flatten": (Flatten(), (6, 5, 2)),
+    "RNN": (RNN(3), (4, 2)),
+    "RNN, sequences": (RNN(3, return_sequences=True), (4, 2)),
 }
 LOSSES: tuple[Loss, ...] = (SquaredError(), SigmoidCrossEntropy(), SoftmaxCrossEntropy())
-PENALTIES: tuple[Penalty, ...] = (L2(0.1),)
+PENALTIES: tuple[Penalty, ...] = (L2(0.1), L1(0.1), WeightElimination(0.1, scale=0.5))
 
 _FLOAT32_LIMIT = 2e-5  # true float32 gives about 2e-7 here, and TF32 about 5e-4
 

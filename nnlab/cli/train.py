@@ -17,7 +17,7 @@ from nnlab.layers.activations import ACTIVATIONS
 from nnlab.objective import METHODS
 
 CHECKED_ROWS = 32
-PENALTIES = {"l2": nnlab.L2}
+PENALTIES = {"l2": nnlab.L2, "l1": nnlab.L1, "elimination": nnlab.WeightElimination}
 OPTIMIZERS: dict[str, tuple[Callable[..., optax.GradientTransformation], float]] = {
     "adam": (optax.adam, 0.01),
     "adamw": (optax.adamw, 0.01),

@@ -32,19 +32,13 @@ class Dense(Affine):
     def forward(
         self, params: Params, x: jax.Array, key: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
-        s = x @ params["w"]
-        if self.bias:
-            s += jax.lax.broadcast_to_rank(params["b"], s.ndim)
-        return s, x
+        return self.add_bias(params, x @ params["w"]), x
 
     def backward(
         self, params: Params, cache: jax.Array, delta: jax.Array
     ) -> tuple[Params, jax.Array]:
         x, d = cache.reshape(-1, cache.shape[-1]), delta.reshape(-1, self.size)
-        grads = {"w": self._transpose(x) @ d}
-        if self.bias:
-            grads["b"] = d.sum(0)
-        return grads, delta @ params["w"].T
+        return {"w": self._transpose(x) @ d} | self.bias_grad(d), delta @ params["w"].T
 
     def _transpose(self, x: jax.Array) -> jax.Array:
         """xᵀ. For a wide layer, jax 0.10's CPU backend multiplies faster if it is written out."""

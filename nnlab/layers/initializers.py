@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 import jax
 from jax.typing import DTypeLike
@@ -44,6 +44,8 @@ class Affine(Layer):
     initializer: Initializer | None = None
     bias_initializer: Initializer | None = None
 
+    has_own_activation: ClassVar[bool] = False
+
     def __post_init__(self) -> None:
         for name in ("initializer", "bias_initializer"):
             value = getattr(self, name)
@@ -61,3 +63,11 @@ class Affine(Layer):
             draw_bias = self.bias_initializer or jax.nn.initializers.zeros
             params["b"] = draw_bias(b_key, w_shape[-1:], dtype)
         return params
+
+    def add_bias(self, params: Params, s: jax.Array) -> jax.Array:
+        """s + b, along the last axis."""
+        return s + jax.lax.broadcast_to_rank(params["b"], s.ndim) if self.bias else s
+
+    def bias_grad(self, delta: jax.Array) -> Params:
+        """{"b": Σ δ}, over all axes but the last."""
+        return {"b": delta.reshape(-1, delta.shape[-1]).sum(0)} if self.bias else {}

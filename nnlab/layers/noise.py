@@ -1,6 +1,8 @@
 """Layers that are random in training and pass their input through at inference."""
 
+import abc
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -10,33 +12,89 @@ from nnlab.arrays import Params
 from nnlab.layers.base import Layer
 
 
-def _uniform(key: jax.Array, x: jax.Array) -> jax.Array:
-    """Always float32, so that a key gives the same mask in every dtype and with x64 on."""
-    return jax.random.uniform(key, x.shape, jnp.float32)
+class Noise(Layer):
+    """Noise as a random gain and a random offset for each element.
+
+        forward     x ⊙ gain + offset
+        backward    δ ⊙ gain
+
+    Draws are float32, so that a key gives the same noise in every dtype and with x64 on.
+    """
+
+    @abc.abstractmethod
+    def draw(self, key: jax.Array, x: jax.Array) -> tuple[jax.Array | float, jax.Array | float]:
+        """The gain and the offset."""
+
+    def forward(
+        self, params: Params, x: jax.Array, key: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array | float]:
+        if key is None:
+            return x, 1.0
+        gain, offset = self.draw(key, x)
+        return x * gain + offset, gain
+
+    def backward(
+        self, params: Params, cache: jax.Array | float, delta: jax.Array
+    ) -> tuple[Params, jax.Array]:
+        return {}, delta * cache
 
 
 @dataclasses.dataclass(frozen=True)
-class Dropout(Layer):
-    """Drops each unit with probability `rate`, and scales the rest so that the mean stays.
-
-    forward     x ⊙ m / (1 − rate), with m = 0 for a dropped unit and 1 otherwise
-    backward    δ ⊙ m / (1 − rate)
-    """
-
+class _AtRate(Noise):
     rate: float
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rate", arguments.number("rate", self.rate, below=1))
 
-    def forward(
-        self, params: Params, x: jax.Array, key: jax.Array | None
-    ) -> tuple[jax.Array, jax.Array | None]:
-        if key is None:
-            return x, None
-        mask = (_uniform(key, x) >= self.rate).astype(x.dtype) / (1 - self.rate)
-        return x * mask, mask
+    def _chance(self, key: jax.Array, x: jax.Array) -> jax.Array:
+        return jax.random.uniform(key, x.shape, jnp.float32)
 
-    def backward(
-        self, params: Params, cache: jax.Array | None, delta: jax.Array
-    ) -> tuple[Params, jax.Array]:
-        return {}, delta if cache is None else delta * cache
+    def _kept(self, key: jax.Array, x: jax.Array) -> jax.Array:
+        return (self._chance(key, x) >= self.rate).astype(x.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Dropout(_AtRate):
+    """Drops each unit with probability `rate`, and scales the rest by 1 / (1 − rate)."""
+
+    def draw(self, key: jax.Array, x: jax.Array) -> tuple[jax.Array, float]:
+        return self._kept(key, x) / (1 - self.rate), 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class MaskingNoise(_AtRate):
+    """Sets each input to 0 with probability `rate`. Unlike dropout, it scales nothing."""
+
+    def draw(self, key: jax.Array, x: jax.Array) -> tuple[jax.Array, float]:
+        return self._kept(key, x), 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class SaltPepperNoise(_AtRate):
+    """With probability `rate`, sets each input to `low` or to `high`, by a fair coin."""
+
+    low: float = 0.0
+    high: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("low", "high"):
+            object.__setattr__(self, name, arguments.number(name, getattr(self, name), -math.inf))
+
+    def draw(self, key: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        chance = self._chance(key, x)
+        kept = (chance >= self.rate).astype(x.dtype)
+        return kept, (1 - kept) * jnp.where(chance < self.rate / 2, self.low, self.high)
+
+
+@dataclasses.dataclass(frozen=True)
+class GaussianNoise(Noise):
+    """Adds normal noise with standard deviation `std`."""
+
+    std: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "std", arguments.number("std", self.std))
+
+    def draw(self, key: jax.Array, x: jax.Array) -> tuple[float, jax.Array]:
+        return 1.0, self.std * jax.random.normal(key, x.shape, jnp.float32).astype(x.dtype)

@@ -10,7 +10,7 @@ from nnlab.objective import Method
 
 MAX_EPOCHS = 512  # in one compiled call
 _MAX_STEPS = 4096  # in one compiled call
-_MAX_WORK = 1 << 34  # forward multiply-adds in one compiled call: under a second on a CPU
+_MAX_WORK = 1 << 35  # forward multiply-adds in one compiled call: about a second on a CPU
 _UPDATE_ROWS = 16  # updating the parameters costs about as much as this many examples
 
 

@@ -10,6 +10,7 @@ import optax
 
 from nnlab import arguments
 from nnlab.arrays import Params, cast
+from nnlab.network import Network
 from nnlab.objective import Method, Objective
 from nnlab.training.metrics import accuracy_metric
 
@@ -72,12 +73,13 @@ def step(
         key = jax.random.fold_in(arguments.random_key(key), state.step)
     with jax.default_matmul_precision("highest"):
         trace = objective.trace(params, x, y, key, method)
+        grads = _without_frozen(objective.net, trace.grads)
         updates, opt_state = optax.with_extra_args_support(optimizer).update(
-            trace.grads,
+            grads,
             state.opt_state,
             params,
             value=trace.value,
-            grad=trace.grads,
+            grad=grads,
             value_fn=_for_line_search(objective, x, y, key, method),
         )
     opt_state = jax.tree.map(
@@ -85,7 +87,13 @@ def step(
     )
     scores = trace.outputs[objective.net.names[-1]]
     metrics = {"loss": trace.value} | accuracy_metric(objective.loss, scores, y)
-    return State(optax.apply_updates(params, updates), opt_state, state.step + 1), metrics
+    params = optax.apply_updates(params, _without_frozen(objective.net, updates))
+    return State(params, opt_state, state.step + 1), metrics
+
+
+def _without_frozen(net: Network, tree: Params) -> Params:
+    """Zeros for frozen layers. Weight decay moves a layer even when its gradient is 0."""
+    return tree | {name: optax.tree.zeros_like(tree[name]) for name in net.frozen if name in tree}
 
 
 def _for_line_search(
@@ -95,13 +103,15 @@ def _for_line_search(
 
     Those differentiate it themselves, so under backprop it answers with the hand-written gradient.
     """
+    net = objective.net
 
     def value(params: Params) -> jax.Array:
-        return objective.value(params, x, y, key)
+        held = {name: jax.lax.stop_gradient(params[name]) for name in net.frozen if name in params}
+        return objective.value(params | held, x, y, key)
 
     def hand_slope(primals: tuple[Params], tangents: tuple[Params]) -> tuple[jax.Array, jax.Array]:
         total, grads = objective.value_and_grad(primals[0], x, y, key)
-        return total, optax.tree.vdot(grads, tangents[0])
+        return total, optax.tree.vdot(_without_frozen(net, grads), tangents[0])
 
     if method == "autodiff":
         return value

@@ -1,0 +1,26 @@
+"""Layers that only rearrange."""
+
+import dataclasses
+import math
+
+import jax
+from jax.typing import DTypeLike
+
+from nnlab.arrays import Params, Shape
+from nnlab.layers.base import Layer
+
+
+@dataclasses.dataclass(frozen=True)
+class Flatten(Layer):
+    """Makes each example one row; δ gets the example's shape back."""
+
+    def init(self, key: jax.Array, in_shape: Shape, dtype: DTypeLike) -> tuple[Params, Shape]:
+        return {}, (math.prod(in_shape),)
+
+    def forward(
+        self, params: Params, x: jax.Array, key: jax.Array | None
+    ) -> tuple[jax.Array, Shape]:
+        return x.reshape(len(x), math.prod(x.shape[1:])), x.shape
+
+    def backward(self, params: Params, cache: Shape, delta: jax.Array) -> tuple[Params, jax.Array]:
+        return {}, delta.reshape(cache)

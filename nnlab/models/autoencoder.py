@@ -1,0 +1,125 @@
+"""Autoencoders: ordinary networks that know which layer gives their code."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from nnlab import arguments
+from nnlab.arrays import Params, as_float_rows
+from nnlab.layers.activations import Sigmoid, as_activation
+from nnlab.layers.base import Layer
+from nnlab.layers.dense import Dense
+from nnlab.layers.noise import Noise
+from nnlab.layout import Slot
+from nnlab.losses import SigmoidCrossEntropy
+from nnlab.models.compose import Trained, assemble, stack
+from nnlab.network import Network
+from nnlab.objective import Objective
+
+
+def autoencoder(
+    sizes: Sequence[int],
+    activation: str | Layer = "tanh",
+    output: str | Layer | None = None,
+    tied: bool = False,
+    bias: bool = True,
+    noise: Layer | None = None,
+    *,
+    code_activation: str | Layer | None = None,
+) -> Network:
+    """An encoder through `sizes`, from the input to the code, and its mirror image.
+
+    Train it with `fit(objective, params, (x, x), ...)`.
+
+    Args:
+        activation: After each hidden layer; "linear" gives a linear autoencoder.
+        output: After the last layer. None leaves raw scores, as a cross-entropy needs.
+        tied: The decoder uses the encoder's weights, transposed.
+        noise: A layer that corrupts the input in training, for a denoising autoencoder.
+        code_activation: After the code's layer, if not `activation`.
+
+    >>> autoencoder((64, 32, 8), code_activation="linear").names
+    ('dense1', 'tanh1', 'dense2', 'linear1', 'dense3', 'tanh2', 'dense4')
+    """
+    sizes = arguments.shape("sizes", sizes)
+    if (depth := len(sizes) - 1) < 1:
+        raise ValueError(f"sizes needs an input and a code, as in (64, 8); got {sizes}")
+    hidden = as_activation("activation", activation)
+    code = hidden if code_activation is None else as_activation("code_activation", code_activation)
+    if noise is not None:
+        arguments.spec("noise", noise, Layer, "nnlab.MaskingNoise(0.3)")
+
+    def half(widths: Sequence[int], last: Layer | None) -> list[Layer]:
+        layers = [layer for width in widths for layer in (Dense(width, bias=bias), hidden)]
+        return layers[:-1] + ([] if last is None else [last])
+
+    front = ([] if noise is None else [noise]) + half(sizes[1:], code)
+    back = half(sizes[-2::-1], None if output is None else as_activation("output", output))
+    net = Network(front + back, sizes[:1])
+    dense = [slot.name for slot in net.slots if isinstance(slot.layer, Dense)]
+    ties = list(zip(dense[depth:], dense[depth - 1 :: -1], strict=True)) if tied else []
+    return dataclasses.replace(net, ties=ties, code=net.names[len(front) - 1])
+
+
+def encode(net: Network | Objective, params: Params, x: Any) -> jax.Array:
+    """The code of each row of `x`."""
+    return Network.apply(*encoder(net, params), x)
+
+
+def decode(net: Network | Objective, params: Params, code: Any) -> jax.Array:
+    """What each row of `code` stands for.
+
+    A network gives its raw output. Pass the objective to get its output function applied too, as
+    a cross-entropy needs.
+    """
+    bare = _network(net)
+    scores = Network.apply(*assemble([(bare, params, halves(bare)[1])]), code)
+    return net.loss.predict(scores) if isinstance(net, Objective) else scores
+
+
+def reconstruction_error(net: Network | Objective, params: Params, x: Any) -> jax.Array:
+    """Each example's ‖reconstruction − x‖², (N,). For `net`, see `decode`."""
+    rebuilt = net.predict(params, x) if isinstance(net, Objective) else net.apply(params, x)
+    difference = rebuilt - as_float_rows("x", x, rebuilt.shape[1:], rebuilt.dtype)
+    return (difference**2).sum(tuple(range(1, difference.ndim)))
+
+
+def encoder(net: Network | Objective, params: Params) -> Trained:
+    """The encoder alone, without the noise in front, as a (net, params) pair for `stack`."""
+    bare = _network(net)
+    return assemble([(bare, params, _without_noise(halves(bare)[0]))])
+
+
+def denoiser(net: Network | Objective, params: Params) -> Trained:
+    """The whole autoencoder without the noise in front, as a (net, params) pair for `stack`.
+
+    Given an objective with a sigmoid cross-entropy, it ends in that sigmoid.
+    """
+    bare = _network(net)
+    whole = assemble([(bare, params, _without_noise(bare.slots))])
+    if isinstance(net, Objective) and isinstance(net.loss, SigmoidCrossEntropy):
+        return stack(whole, (Network([Sigmoid()], bare.output_shape), {}))
+    return whole
+
+
+def halves(net: Network) -> tuple[Sequence[Slot], Sequence[Slot]]:
+    """The slots up to the code, and those after it."""
+    if net.code is None:
+        raise ValueError("net has no code; build it with autoencoder(), or name one with code=")
+    end = net.names.index(net.code) + 1
+    return net.slots[:end], net.slots[end:]
+
+
+def _network(net: Network | Objective) -> Network:
+    bare = net.net if isinstance(net, Objective) else net
+    arguments.spec("net", bare, Network, "nnlab.autoencoder((64, 8))")
+    return bare
+
+
+def _without_noise(slots: Sequence[Slot]) -> Sequence[Slot]:
+    """Shipped noise layers are known by their class, and users' by their use of the key."""
+    first = slots[0]
+    is_noise = isinstance(first.layer, Noise) or (not first.params and first.is_random)
+    return _without_noise(slots[1:]) if is_noise and len(slots) > 1 else slots

@@ -1,0 +1,91 @@
+"""The mean and the scatter matrix of rows that arrive in blocks."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nnlab.arrays import as_array, refuse_not_finite
+
+_BLOCK_ROWS = 4096
+
+
+def is_stream(x: Any) -> bool:
+    """Whether `x` yields chunks of rows, as opposed to being one table."""
+    if isinstance(x, list | tuple):
+        return bool(x) and np.ndim(x[0]) == 2
+    return isinstance(x, Iterable) and not hasattr(x, "__array__") and not isinstance(x, str)
+
+
+def blocks(x: Any) -> Iterator[np.ndarray]:
+    """The rows of a table or of a stream of chunks, checked, a bounded number at a time."""
+    seen, columns = 0, None
+    for chunk in x if is_stream(x) else [x]:
+        array = np.asarray(as_array("x", chunk))
+        columns = columns or array.shape[-1]
+        if array.ndim != 2 or array.shape[1] != columns or not columns:
+            raise ValueError(
+                f"x has shape {array.shape} from row {seen}, but must be (rows, columns) with the "
+                "same columns throughout; flatten each example into a row"
+            )
+        for start in range(0, len(array), _BLOCK_ROWS):
+            block = array[start : start + _BLOCK_ROWS]
+            refuse_not_finite("x", block, block, seen, chunk)
+            seen += len(block)
+            yield block
+
+
+def centred(block: np.ndarray, dtype: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The block's mean in float64, and its deviations from it in `dtype`.
+
+    A row of the data is taken off first. That is exact for values close together, so a large mean
+    costs no digits and a constant column becomes exactly 0.
+    """
+    deviations = np.subtract(block, block[0], dtype=dtype)
+    offset = np.ones(len(block), dtype) @ deviations / len(block)
+    deviations -= offset
+    return block[0].astype(np.float64) + offset, deviations
+
+
+@jax.jit
+def gram_on_device(deviations: jax.Array) -> jax.Array:
+    """DᵀD at full precision."""
+    return jnp.matmul(deviations.T, deviations, precision="highest")
+
+
+def _gram(deviations: np.ndarray) -> np.ndarray:
+    if jax.default_backend() != "gpu":
+        # BLAS knows that half of this product is redundant. A TPU has no true float64.
+        return deviations.T @ deviations
+    with jax.enable_x64(True):
+        return np.asarray(gram_on_device(deviations))
+
+
+@dataclasses.dataclass(frozen=True)
+class Moments:
+    """Of all rows: their count, their mean, and Σ (row − mean)ᵀ (row − mean), in float64."""
+
+    rows: int
+    mean: np.ndarray
+    scatter: np.ndarray
+
+
+def moments(stream: Iterable[np.ndarray], dtype: Any) -> Moments:
+    """Merge the blocks one by one, each centred on its own mean (Chan, Golub and LeVeque).
+
+    The products within a block are in `dtype`, and the sums over blocks in float64.
+    """
+    rows, origin = 0, None
+    for block in stream:
+        block_mean, deviations = centred(block, dtype)
+        if origin is None:
+            origin, mean = block_mean, np.zeros_like(block_mean)
+            scatter = np.zeros((len(mean), len(mean)))
+        shift, share = block_mean - origin - mean, len(block) / (rows + len(block))
+        scatter += _gram(deviations)
+        scatter += np.outer(shift, shift * (rows * share))
+        rows, mean = rows + len(block), mean + share * shift
+    return Moments(rows, origin + mean, scatter)

@@ -1,0 +1,130 @@
+"""Greedy layer-wise pre-training."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from nnlab import arguments
+from nnlab.arrays import Params, as_float_rows, cast, dtype_of
+from nnlab.layers.activations import Activation, Sigmoid, Tanh
+from nnlab.layers.base import Layer
+from nnlab.layers.dense import Dense
+from nnlab.layout import Slot
+from nnlab.losses import Loss, SigmoidCrossEntropy, SquaredError
+from nnlab.models.autoencoder import halves
+from nnlab.models.compose import assemble
+from nnlab.network import Network
+from nnlab.objective import Method, Objective
+from nnlab.training.fit import fit
+
+
+def pretrain(
+    net: Network,
+    params: Params,
+    x: Any,
+    *,
+    optimizer: optax.GradientTransformation,
+    epochs: int,
+    batch_size: int | None,
+    key: jax.Array,
+    noise: Layer | None = None,
+    tied: bool = True,
+    loss: Loss | None = None,
+    method: Method = "backprop",
+    progress: bool = False,
+) -> Params:
+    """New `params`, with each dense layer in turn trained as the encoder of its own input.
+
+    For an autoencoder, that covers the encoder, and each small decoder becomes the mirror layer.
+    For any other network it covers every dense layer but the last. No labels are needed.
+
+    Args:
+        epochs: For each layer.
+        noise: Corrupts each layer's input, which makes the small autoencoders denoising.
+        tied: Whether they are tied. A layer that is tied in `net` always is.
+        loss: For reconstructing `x` itself; squared error by default. Deeper layers use the
+            cross-entropy after a sigmoid, and else squared error.
+    """
+    arguments.spec("net", net, Network, "nnlab.mlp((64, 32, 10))")
+    if noise is not None:
+        arguments.spec("noise", noise, Layer, "nnlab.MaskingNoise(0.3)")
+    params = dict(net.check_params(params))
+    dtype = dtype_of(params)
+    inputs, reached = as_float_rows("x", x, net.input_shape, dtype), 0
+    for level, (slot, mirror) in enumerate(_levels(net)):
+        if slot.name in net.frozen:
+            continue
+        if (start := net.slots.index(slot)) > reached:
+            inputs = Network.apply(*assemble([(net, params, net.slots[reached:start])]), inputs)
+            reached = start
+        objective = _small_autoencoder(net, slot, mirror, noise, tied, None if level else loss)
+        init_key, fit_key = jax.random.split(jax.random.fold_in(arguments.random_key(key), level))
+        start_params = objective.net.init(init_key, dtype) | {"dense1": params[slot.name]}
+        trained = fit(
+            objective,
+            start_params,
+            (inputs, inputs),
+            optimizer=optimizer,
+            epochs=epochs,
+            batch_size=batch_size,
+            key=fit_key,
+            method=method,
+            progress=progress,
+        ).params
+        params[slot.name] = cast(trained["dense1"], dtype)
+        if mirror is not None and mirror.params and mirror.name not in net.frozen:
+            decoder = next(s for s in objective.net.slots if s.name == "dense2").params_in(trained)
+            params[mirror.name] = {k: jnp.asarray(decoder[k], dtype) for k in mirror.params}
+    return params
+
+
+def _levels(net: Network) -> list[tuple[Slot, Slot | None]]:
+    """Each dense layer to train, and the layer that mirrors it."""
+
+    def dense(slots: Sequence[Slot]) -> list[Slot]:
+        return [slot for slot in slots if isinstance(slot.layer, Dense)]
+
+    if any(slot.params and not isinstance(slot.layer, Dense) for slot in net.slots):
+        raise ValueError("net has layers with parameters that are not Dense; pretrain needs an MLP")
+    if net.code is None:
+        if len(dense(net.slots)) < 2 or net.ties:
+            raise ValueError("net needs a hidden dense layer to pre-train, and ties need a code=")
+        return [(slot, None) for slot in dense(net.slots)[:-1]]
+    front, back = map(dense, halves(net))
+    if [slot.in_shape for slot in front] != [slot.out_shape for slot in reversed(back)]:
+        raise ValueError("net's decoder does not mirror its encoder; build it with autoencoder()")
+    return list(zip(front, reversed(back), strict=True))
+
+
+def _activations(slots: Sequence[Slot]) -> list[Layer]:
+    """The activations that `slots` begin with, up to the next layer with parameters."""
+    run = itertools.takewhile(lambda slot: not isinstance(slot.layer, Dense), slots)
+    return [slot.layer for slot in run if isinstance(slot.layer, Activation)]
+
+
+def _small_autoencoder(
+    net: Network,
+    slot: Slot,
+    mirror: Slot | None,
+    noise: Layer | None,
+    tied: bool,
+    loss: Loss | None,
+) -> Objective:
+    position = net.slots.index(slot)
+    before = _activations(net.slots[:position][::-1])[:1]
+    if mirror is None:  # an output that is bounded as the input is; a ReLU there could die
+        decoder: Layer = Dense(slot.in_shape[-1])
+        output = [layer for layer in before if isinstance(layer, Sigmoid | Tanh)]
+    else:
+        decoder, output = mirror.layer, _activations(net.slots[net.slots.index(mirror) + 1 :])
+        tied = tied or mirror.tied_to is not None
+    if loss is None and before == output == [Sigmoid()]:
+        loss, output = SigmoidCrossEntropy(), []
+    encoder = [slot.layer, *_activations(net.slots[position + 1 :])]
+    layers = [*([] if noise is None else [noise]), *encoder, decoder, *output]
+    small = Network(layers, slot.in_shape, [("dense2", "dense1")] if tied else [])
+    return Objective(small, loss or SquaredError())
