@@ -45,10 +45,12 @@ from nnlab.models.subspaces import ordered_components, principal_angles
 from nnlab.network import Network
 from nnlab.objective import Objective, Trace
 from nnlab.penalties import L1, L2, Penalty, WeightElimination
+from nnlab.storage import load, save
 from nnlab.training.constraints import keep_zeros, max_norm, proximal_l1, prune, sparsity
 from nnlab.training.fit import fit
+from nnlab.training.fit_many import fit_many
 from nnlab.training.metrics import evaluate
-from nnlab.training.result import DivergedError, GradientCheckError, Result
+from nnlab.training.result import DivergedError, GradientCheckError, Result, Results
 from nnlab.training.step import State, init_state, step
 
 __version__ = "0.1.0"
@@ -81,6 +83,7 @@ __all__ = [
     "ReLU",
     "Report",
     "Result",
+    "Results",
     "SaltPepperNoise",
     "SiLU",
     "Sigmoid",
@@ -104,9 +107,11 @@ __all__ = [
     "encoder",
     "evaluate",
     "fit",
+    "fit_many",
     "gradient_flow",
     "init_state",
     "keep_zeros",
+    "load",
     "max_norm",
     "mlp",
     "ordered_components",
@@ -117,6 +122,7 @@ __all__ = [
     "proximal_l1",
     "prune",
     "reconstruction_error",
+    "save",
     "sparsity",
     "stack",
     "step",

@@ -66,9 +66,9 @@ def place(index: Shape, source: Any = None) -> str:
     return f"row {row}, column {column!r}"
 
 
-def row_blocks(array: AnyArray) -> list[slice]:
+def row_blocks(array: AnyArray, elements: int = _BLOCK) -> list[slice]:
     """Slices that cut the rows into blocks of bounded size."""
-    rows = max(1, _BLOCK // max(1, math.prod(array.shape[1:])))
+    rows = max(1, elements // max(1, math.prod(array.shape[1:])))
     return [slice(start, start + rows) for start in range(0, len(array), rows)]
 
 
@@ -147,3 +147,11 @@ def dtype_of(params: Params) -> np.dtype:
     """The dtype that computation with these checked parameters follows."""
     leaves = jax.tree.leaves(params)
     return leaves[0].dtype if leaves else jax.dtypes.canonicalize_dtype(float)
+
+
+def named_leaves(tree: Any) -> dict[str, Any]:
+    """A tree's leaves by dotted path."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }

@@ -33,6 +33,14 @@ class Slot(NamedTuple):
         return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(self.params))
 
     @property
+    def products(self) -> int:
+        """Multiply-adds for one example: each weight once at each position of an image or series."""
+        own, _ = _shapes(self.layer, self.in_shape)
+        weights = jax.tree.leaves({k: v for k, v in own.items() if k not in self.layer.biases})
+        places = self.out_shape if len(self.out_shape) == len(self.in_shape) else self.in_shape
+        return sum(math.prod(w.shape) for w in weights) * math.prod(places[:-1])
+
+    @property
     def is_random(self) -> bool:
         """Whether the layer does anything with a key."""
         params, _ = _shapes(self.layer, self.in_shape)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nnlab import arguments
-from nnlab.arrays import Params, Shape, as_float_rows, cast, dtype_of
+from nnlab.arrays import Params, Shape, as_float_rows, cast, dtype_of, named_leaves
 from nnlab.layers.activations import Activation
 from nnlab.layers.base import Layer
 from nnlab.layers.initializers import Affine
@@ -72,6 +72,11 @@ class Network:
     def output_shape(self) -> Shape:
         """The shape of one example's output."""
         return self.slots[-1].out_shape
+
+    @property
+    def shapes(self) -> Params:
+        """The layout of the parameters, with a `jax.ShapeDtypeStruct` for each array."""
+        return {slot.name: slot.params for slot in self.slots if slot.params}
 
     @property
     def size(self) -> int:
@@ -169,7 +174,7 @@ class Network:
 
     def check_params(self, params: Params) -> Params:
         """`params` as JAX arrays of one dtype, if they have the layout that `init` gives."""
-        expected = {slot.name: slot.params for slot in self.slots if slot.params}
+        expected = self.shapes
         try:
             params = jax.tree.map(lambda _, given: jnp.asarray(given), expected, params)
         except (TypeError, ValueError) as error:
@@ -192,10 +197,7 @@ class Network:
     def _table(self, render: Callable[..., str]) -> str:
         rows = [(INPUT, str(self.input_shape), "", "")]
         for slot in self.slots:
-            shapes = ", ".join(
-                f"{jax.tree_util.keystr(path, simple=True, separator='.')} {leaf.shape}"
-                for path, leaf in jax.tree.leaves_with_path(slot.params)
-            )
+            shapes = ", ".join(f"{k} {leaf.shape}" for k, leaf in named_leaves(slot.params).items())
             if slot.tied_to:
                 shapes = ", ".join(filter(None, [shapes, f"w tied to {slot.tied_to}"]))
             if slot.name in self.frozen and shapes:

@@ -8,6 +8,8 @@ import pytest
 import nnlab
 from nnlab.datasets import downloaded
 
+# Three simulated CPU devices, a number that divides few sizes evenly.
+jax.config.update("jax_num_cpu_devices", 3)
 # The library must not lean on silent broadcasting between ranks.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # An accelerator's default would round the operands of the tests' own matmuls.

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-from nnlab.arrays import Params, dtype_of, is_traced
+from nnlab.arrays import Params, dtype_of, is_traced, named_leaves
 from nnlab.checking.diagnosis import first_not_finite, relative_error
 from nnlab.checking.probes import away_from_zero
 from nnlab.checking.programs import Program, full_precision
@@ -20,7 +20,6 @@ from nnlab.checking.rules import (
     check_rule,
     layer_rule,
     loss_rule,
-    named_leaves,
     penalty_rule,
 )
 from nnlab.network import BackwardShapeError

@@ -12,11 +12,12 @@ from nnlab import arguments
 from nnlab.arrays import Params, cast
 from nnlab.checking.cross_check import traces, widened
 from nnlab.checking.probes import norm, ratio
-from nnlab.checking.programs import full_precision, with_rounded_products
+from nnlab.checking.programs import full_precision
 from nnlab.checking.report import Table
 from nnlab.objective import METHODS, Method, Objective
+from nnlab.precision import at_precision, emulating_tensorfloat32, has_tensorfloat32
 
-PRECISIONS = ("float32", "tensorfloat32", "bfloat16", "float16")
+FORMATS = ("float32", "tensorfloat32", "bfloat16", "float16")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +59,7 @@ def precision_study(
     x: Any,
     y: Any,
     key: jax.Array | None = None,
-    precisions: Sequence[str] = PRECISIONS,
+    precisions: Sequence[str] = FORMATS,
 ) -> PrecisionStudy:
     """The error of each layer's gradient against float64, in each precision, by both methods.
 
@@ -71,8 +72,8 @@ def precision_study(
         params, x, y = widened(objective, params, x, y)
         (exact,) = traces(objective, (params, x, y, key), ("autodiff",))
         for precision in precisions:
-            arguments.choice("each of precisions", precision, PRECISIONS)
-            emulated = precision == "tensorfloat32" and not _has_tensorfloat32()
+            arguments.choice("each of precisions", precision, FORMATS)
+            emulated = precision == "tensorfloat32" and not has_tensorfloat32()
             found = {
                 method: _gradient(objective, (params, x, y, key), method, precision, emulated)
                 for method in METHODS
@@ -87,11 +88,6 @@ def precision_study(
     return PrecisionStudy(rows)
 
 
-def _has_tensorfloat32() -> bool:
-    device = jax.devices()[0]
-    return "NVIDIA" in device.device_kind and float(getattr(device, "compute_capability", 0)) >= 8
-
-
 def _gradient(
     objective: Objective, inputs: tuple[Any, ...], method: Method, precision: str, emulated: bool
 ) -> Params:
@@ -100,11 +96,13 @@ def _gradient(
     def gradient(params: Params, x: jax.Array, y: jax.Array, key: jax.Array | None) -> Params:
         return objective.value_and_grad(cast(params, dtype), x, y, key, method)[1]
 
-    if emulated:
-        return with_rounded_products(gradient, mantissa_bits=10)(*inputs)
-    with jax.default_matmul_precision(precision if precision == "tensorfloat32" else "highest"):
-        # Fused code would otherwise be free to keep intermediate results in float32.
-        return jax.jit(gradient, compiler_options={"xla_allow_excess_precision": False})(*inputs)
+    if precision == "tensorfloat32":
+        rounded = (
+            emulating_tensorfloat32(gradient) if emulated else at_precision(gradient, precision)
+        )
+        return jax.jit(rounded)(*inputs)
+    # Fused code would otherwise be free to keep intermediate results in float32.
+    return jax.jit(gradient, compiler_options={"xla_allow_excess_precision": False})(*inputs)
 
 
 def _flat(tree: Any) -> np.ndarray:

@@ -9,7 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params, primitives
+
+from nnlab.jaxprs import as_call, rewritten
 
 _WITH_RULE = (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
 _PROGRAM = (Jaxpr, ClosedJaxpr)
@@ -49,7 +51,7 @@ class Program:
         traced, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)
         self.has_rules = any(_is_rule(eqn) for eqn in _equations(traced.jaxpr))
         # The constants become arguments, so that new data is seen and compiles nothing.
-        self._jaxpr = _rewritten(traced.jaxpr, _without_rule)
+        self._jaxpr = rewritten(traced.jaxpr, _without_rule)
         self._consts = [jnp.asarray(const) for const in traced.consts]
         self._tree: Any = jax.tree.structure(shapes)
         self._run, self._pull_back = _compiled(_Code(_operations(self._jaxpr), self._jaxpr))
@@ -94,53 +96,10 @@ def _is_rule(eqn: JaxprEqn) -> bool:
     return eqn.primitive in (*_WITH_RULE, primitives.stop_gradient_p)
 
 
-def _rewritten(value: Any, change: Callable[[JaxprEqn], list[JaxprEqn]]) -> Any:
-    """A jaxpr, or an equation's parameter, with `change` applied to every equation inside."""
-    if type(value) is tuple:
-        return tuple(_rewritten(item, change) for item in value)
-    if not isinstance(value, _PROGRAM):
-        return value
-    if not isinstance(value, Jaxpr):
-        return value.replace(jaxpr=_rewritten(value.jaxpr, change))
-    eqns = []
-    for eqn in value.eqns:
-        params = {name: _rewritten(param, change) for name, param in eqn.params.items()}
-        eqns += change(eqn.replace(params=params))
-    return value.replace(eqns=eqns)
-
-
-def _without_rule(eqn: JaxprEqn) -> list[JaxprEqn]:
+def _without_rule(eqn: JaxprEqn) -> JaxprEqn:
     if eqn.primitive in _WITH_RULE:
-        wrapped = {"call_jaxpr": eqn.params["call_jaxpr"]}
-        return [eqn.replace(primitive=primitives.closed_call_p, params=wrapped)]
-    if eqn.primitive is primitives.stop_gradient_p:
-        return [eqn.replace(primitive=primitives.copy_p)]
-    return [eqn]
-
-
-def with_rounded_products(function: Callable[..., Any], mantissa_bits: int) -> Callable[..., Any]:
-    """`function`, with the operands of its matmuls and convolutions rounded first."""
-
-    def change(eqn: JaxprEqn) -> list[JaxprEqn]:
-        if eqn.primitive not in (primitives.dot_general_p, primitives.conv_general_dilated_p):
-            return [eqn]
-        rounding = {"exponent_bits": 8, "mantissa_bits": mantissa_bits}
-        rounded: list[Any] = [Var(operand.aval) for operand in eqn.invars]
-        steps = [
-            eqn.replace(
-                primitive=jax.lax.reduce_precision_p, params=rounding, invars=[old], outvars=[new]
-            )
-            for old, new in zip(eqn.invars, rounded, strict=True)
-        ]
-        return [*steps, eqn.replace(invars=rounded)]
-
-    def run(*args: Any) -> Any:
-        traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-        jaxpr = _rewritten(traced.jaxpr, change)
-        outputs = jax.core.eval_jaxpr(jaxpr, traced.consts, *jax.tree.leaves(args))
-        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
-
-    return jax.jit(run)
+        return as_call(eqn, eqn.params["call_jaxpr"])
+    return eqn.replace(primitive=primitives.copy_p) if _is_rule(eqn) else eqn
 
 
 def _fingerprint(value: Any) -> Hashable:

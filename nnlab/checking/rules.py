@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnlab.arrays import Params
+from nnlab.arrays import Params, named_leaves
 from nnlab.checking import diagnosis
 from nnlab.checking.diagnosis import Mismatch, first_not_finite, relative_error
 from nnlab.checking.probes import DOUBTS, Opinion, Probes, nearby, norm, ratio
@@ -121,14 +121,6 @@ def penalty_rule(penalty: Penalty, weights: Params) -> Rule:
         "penalty",
         (0.0, 0.0),
     )
-
-
-def named_leaves(tree: Any) -> dict[str, Any]:
-    """A tree's leaves by dotted path."""
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
 
 
 def check_rule(rule: Rule) -> list[RuleCheck]:

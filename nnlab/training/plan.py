@@ -2,16 +2,22 @@
 
 import dataclasses
 import math
+from typing import Any
 
-import optax
+from jax.sharding import Mesh
 
 from nnlab.network import Network
 from nnlab.objective import Method
+from nnlab.precision import Precision
+from nnlab.training.placement import mesh_of
+from nnlab.training.settings import Settings
 
-MAX_EPOCHS = 512  # in one compiled call
+_MAX_EPOCHS = 512  # in one compiled call
 _MAX_STEPS = 4096  # in one compiled call
 _MAX_WORK = 1 << 35  # forward multiply-adds in one compiled call: about a second on a CPU
+_MAX_CHUNK = 1 << 23  # elements of streamed data, or row numbers, in one compiled call
 _UPDATE_ROWS = 16  # updating the parameters costs about as much as this many examples
+_TINY = 2048  # multiply-adds in a member's step, up to which the members go on the last axis
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,9 +29,14 @@ class Plan:
     `epochs_at_once` of them. All of this follows from the shapes alone.
     """
 
-    optimizer: optax.GradientTransformation
+    optimizer: Any
     method: Method
+    precision: Precision
     shuffle: bool
+    streamed: bool
+    mesh: Mesh | None
+    member_axis: int | None
+    """Where the loop keeps a stack's members: None for a single run, else 0 or -1."""
     rows: int
     batch_size: int
     window: int
@@ -40,28 +51,43 @@ class Plan:
     def windows(self) -> int:
         return (self.steps - 1) // self.window
 
+    def closes(self, batch: int) -> bool:
+        """Whether the call that starts at this batch of an epoch is its closing one."""
+        return batch >= self.windows * self.window
+
+    def rows_from(self, batch: int) -> range:
+        """The positions in the epoch's order that the call starting at `batch` trains on."""
+        return range(self.rows)[batch * self.batch_size : (batch + self.window) * self.batch_size]
+
 
 def make_plan(
     net: Network,
-    optimizer: optax.GradientTransformation,
-    method: Method,
-    shuffle: bool,
+    settings: Settings,
     rows: int,
-    batch_size: int,
     validation_rows: int,
+    members: int | None,
+    streamed: bool,
 ) -> Plan:
     """Size the scans from an estimate of the work in a step."""
-    batch_size = min(batch_size, rows)
-    step_work = _work_per_example(net) * (batch_size + _UPDATE_ROWS)
-    window = max(1, min(_MAX_STEPS, _MAX_WORK // step_work))
+    batch_size, work = min(settings.batch_size or rows, rows), _work_per_example(net)
+    step_work = work * (batch_size + _UPDATE_ROWS) * (members or 1)
+    held = batch_size * (math.prod(net.input_shape) if streamed else members or 1)
+    window = max(1, min(_MAX_STEPS, _MAX_WORK // step_work, _MAX_CHUNK // held))
     epoch_steps = math.ceil(rows / batch_size) + validation_rows // batch_size
-    epochs_at_once = max(1, min(MAX_EPOCHS, window // epoch_steps))
-    shuffle = shuffle and batch_size < rows
-    return Plan(optimizer, method, shuffle, rows, batch_size, window, epochs_at_once)
+    return Plan(
+        settings.optimizer,
+        settings.method,
+        settings.precision,
+        settings.shuffle and batch_size < rows,
+        streamed,
+        mesh_of(settings.devices),
+        None if members is None else -1 if work * batch_size <= _TINY else 0,
+        rows,
+        batch_size,
+        window,
+        1 if streamed else max(1, min(_MAX_EPOCHS, window // epoch_steps)),
+    )
 
 
 def _work_per_example(net: Network) -> int:
-    """Each parameter is used once at every position of an image or a sequence."""
-    return sum(
-        slot.size * math.prod(slot.in_shape[:-1]) + math.prod(slot.out_shape) for slot in net.slots
-    )
+    return sum(slot.products + math.prod(slot.out_shape) for slot in net.slots)

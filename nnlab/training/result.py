@@ -1,8 +1,9 @@
-"""What `fit` returns, and what it raises."""
+"""What `fit` and `fit_many` return, and what they raise."""
 
 import dataclasses
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
+import jax
 import numpy as np
 
 from nnlab.arrays import Params
@@ -39,6 +40,60 @@ class Result:
         return f"Result(stop_reason={self.stop_reason!r}, epochs={self.epochs}{last})"
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Results:
+    """The outcome of `fit_many`: `Result`'s fields with a leading axis of members."""
+
+    params: Params
+    state: State
+    history: dict[str, np.ndarray]
+    """(members, epochs), with NaN after a member has stopped."""
+    stop_reason: np.ndarray
+    best_epoch: np.ndarray
+    """-1 where there is none."""
+    epochs: np.ndarray
+    keys: jax.Array
+    """The key with which `fit` reproduces each member."""
+    swept: dict[str, np.ndarray]
+    """Each member's penalty strengths, and its learning rate if those were given."""
+    returns_best: bool
+    """Whether `params` are those of the best epochs."""
+
+    def __len__(self) -> int:
+        return len(self.epochs)
+
+    def member(self, index: int) -> Result:
+        """One member's own result."""
+        history = {name: rows[index, : self.epochs[index]] for name, rows in self.history.items()}
+        params, state = jax.tree.map(lambda leaf: leaf[index], (self.params, self.state))
+        best = int(self.best_epoch[index])
+        return Result(
+            params, state, history, self.stop_reason[index].item(), best if best >= 0 else None
+        )
+
+    def records(self) -> list[dict[str, Any]]:
+        """One flat dict a member, for pandas or JSON, with the metrics that go with `params`."""
+        records = []
+        for i, (epochs, best) in enumerate(
+            zip(self.epochs.tolist(), self.best_epoch.tolist(), strict=True)
+        ):
+            epoch = best if self.returns_best else epochs - 1
+            metrics = {
+                k: float(v[i, epoch]) if epoch >= 0 else None for k, v in self.history.items()
+            }
+            records.append(
+                {"member": i}
+                | {name: float(values[i]) for name, values in self.swept.items()}
+                | {"stop_reason": str(self.stop_reason[i]), "epochs": epochs}
+                | {"best_epoch": best if best >= 0 else None, **metrics}
+            )
+        return records
+
+    def __repr__(self) -> str:
+        counts = zip(*np.unique(self.stop_reason, return_counts=True), strict=True)
+        return f"Results({len(self)} members; {', '.join(f'{k}: {n}' for k, n in counts)})"
+
+
 class DivergedError(ArithmeticError):
     """Training blew up. `result` holds the last finite state."""
 
@@ -50,8 +105,6 @@ class DivergedError(ArithmeticError):
 class GradientCheckError(ArithmeticError):
     """A check during training failed. `report` says where, and `result` holds the state then."""
 
-    def __init__(
-        self, message: str, result: Result | None = None, report: CrossReport | None = None
-    ) -> None:
+    def __init__(self, message: str, result: Any = None, report: CrossReport | None = None) -> None:
         super().__init__(message)
         self.result, self.report = result, report

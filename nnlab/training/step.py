@@ -1,6 +1,7 @@
 """One step of training, as a pure function."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from nnlab import arguments
 from nnlab.arrays import Params, cast
 from nnlab.network import Network
 from nnlab.objective import Method, Objective
+from nnlab.precision import Precision, at_precision
 from nnlab.training.metrics import accuracy_metric
 
 
@@ -62,18 +64,19 @@ def step(
     y: Any,
     key: jax.Array | None = None,
     method: Method = "backprop",
+    precision: Precision = "float32",
 ) -> tuple[State, dict[str, jax.Array]]:
     """Update `state` on one batch. Returns the new state, and the batch's metrics before it.
 
-    Noise derives from `key` and `state.step`, so pass the same key at every step. Matmuls run at
-    full precision on every backend.
+    Noise derives from `key` and `state.step`, so pass the same key at every step.
     """
     params, x, y = objective.check_inputs(state.params, x, y)
     if key is not None:
         key = jax.random.fold_in(arguments.random_key(key), state.step)
+    gradient = at_precision(functools.partial(objective.trace, method=method), precision)
+    trace = gradient(params, x, y, key)
+    grads = _without_frozen(objective.net, trace.grads)
     with jax.default_matmul_precision("highest"):
-        trace = objective.trace(params, x, y, key, method)
-        grads = _without_frozen(objective.net, trace.grads)
         updates, opt_state = optax.with_extra_args_support(optimizer).update(
             grads,
             state.opt_state,

@@ -3,7 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from nnlab.training.shuffle import shuffled
+from nnlab.training import shuffle
+
+
+def shuffled(key, positions, rows, start=0):
+    return shuffle.shuffled(shuffle.shuffle_seed(key), jnp.asarray(start), positions, rows)
 
 
 @pytest.mark.parametrize("rows", [1, 2, 97, 1024, 100_003])
@@ -15,8 +19,12 @@ def test_it_is_a_permutation_and_any_stretch_stands_alone(rows, key):
     )
 
 
-def test_all_orders_of_five_are_equally_likely(key):
-    orders = jax.vmap(lambda key: shuffled(key, jnp.arange(5), 5))(jax.random.split(key, 24_000))
+@pytest.mark.parametrize("over", ["keys", "epochs"])
+def test_all_orders_of_five_are_equally_likely(over, key):
+    if over == "keys":
+        orders = jax.vmap(lambda k: shuffled(k, jnp.arange(5), 5))(jax.random.split(key, 24_000))
+    else:
+        orders = jax.vmap(lambda i: shuffled(key, jnp.arange(5), 5, 5 * i))(jnp.arange(24_000))
     _, counts = np.unique(orders, axis=0, return_counts=True)
     assert len(counts) == 120
     assert ((counts - 200) ** 2 / 200).sum() < 173  # χ² with 119 degrees of freedom, p = 0.001

@@ -1,0 +1,50 @@
+"""Changing a traced program, so that a change reaches users' layers and both methods alike."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, primitives
+
+_PRODUCTS = (primitives.dot_general_p, primitives.conv_general_dilated_p)
+
+
+def rewritten(value: Any, change: Callable[[JaxprEqn], JaxprEqn]) -> Any:
+    """A jaxpr, or an equation's parameter, with `change` applied to every equation inside."""
+    if type(value) is tuple:
+        return tuple(rewritten(item, change) for item in value)
+    if not isinstance(value, Jaxpr | ClosedJaxpr):
+        return value
+    if not isinstance(value, Jaxpr):
+        return value.replace(jaxpr=rewritten(value.jaxpr, change))
+    eqns = []
+    for eqn in value.eqns:
+        params = {name: rewritten(param, change) for name, param in eqn.params.items()}
+        eqns.append(change(eqn.replace(params=params)))
+    return value.replace(eqns=eqns)
+
+
+def as_call(eqn: JaxprEqn, body: Any) -> JaxprEqn:
+    """`eqn`, computing the closed jaxpr `body` instead."""
+    return eqn.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": body})
+
+
+def with_products(
+    function: Callable[..., Any], product: Callable[[JaxprEqn, jax.Array, jax.Array], jax.Array]
+) -> Callable[..., Any]:
+    """`function` of arrays, with product(eqn, a, b) for each of its matmuls and convolutions."""
+
+    def change(eqn: JaxprEqn) -> JaxprEqn:
+        if eqn.primitive not in _PRODUCTS:
+            return eqn
+        operands = (operand.aval for operand in eqn.invars)
+        return as_call(eqn, jax.make_jaxpr(functools.partial(product, eqn))(*operands))
+
+    def run(*args: Any) -> Any:
+        traced, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)
+        jaxpr = rewritten(traced.jaxpr, change)
+        outputs = jax.core.eval_jaxpr(jaxpr, traced.consts, *jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+    return run

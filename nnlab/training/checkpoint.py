@@ -1,0 +1,102 @@
+"""A run on disk: everything that the loop needs to go on with the same bits."""
+
+import dataclasses
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nnlab import files, specs
+from nnlab.arrays import named_leaves
+from nnlab.training.loop import Run, Task
+from nnlab.training.placement import placed
+from nnlab.training.plan import Plan
+from nnlab.training.settings import Settings
+
+History = dict[str, Any]  # by name, one entry an epoch
+
+
+class Checkpoint:
+    """The file of one run. `sample` is a fixed sample of the training rows."""
+
+    def __init__(self, settings: Settings, plan: Plan, task: Task, sample: Any) -> None:
+        assert settings.checkpoint is not None
+        self._path, self._plan, objective = Path(settings.checkpoint), plan, task.member.objective
+        self._network = specs.to_json(objective.net)
+        self._identity = {
+            "network": self._network,
+            "loss": type(objective.loss).__name__,
+            "penalty": [[type(p).__name__ for p in objective.penalties], _digest(objective)],
+            "data": [plan.rows, _digest(sample)],
+            "validation": None if task.validation is None else len(task.validation),
+            "key": _digest(task.member.key),
+            "learning_rates": _digest(task.member.rate),
+            "batch_size": plan.batch_size,
+            "shuffle": bool(plan.shuffle),
+            "patience": settings.patience,
+        }
+        if self._path.exists() and not settings.resume:
+            raise ValueError(
+                f"checkpoint {self._path} exists; pass resume=True to go on from it, or remove it"
+            )
+        files.check_writable(self._path)
+
+    def restore(self, fresh: Run, history: History) -> tuple[Plan, Run, History]:
+        """The saved run if there is one, else the fresh one."""
+        if not self._path.exists():
+            return self._plan, fresh, history
+        header, arrays = files.read(self._path)
+        if "checkpoint" not in header:
+            raise ValueError(f"checkpoint {self._path} is a saved model; name another file")
+        saved = header["checkpoint"]
+        changed = [name for name, value in self._identity.items() if saved.get(name) != value]
+        stored = {name.removeprefix("run.") for name in arrays if name.startswith("run.")}
+        if not changed and stored != set(named_leaves(fresh)):
+            changed = ["optimizer"]
+        if changed:
+            raise ValueError(
+                f"checkpoint {self._path} is of a run with another {' and '.join(changed)}; repeat "
+                "that run's arguments, or name a new file"
+            )
+        run = files.filled(jax.eval_shape(_plain, fresh), arrays, "run.", self._path)
+        run = jax.tree.map(_like, run, fresh)
+        # The sums of an epoch's metrics, and where it can be entered, depend on its windows.
+        plan = self._plan = dataclasses.replace(self._plan, window=saved["window"])
+        if plan.windows:
+            plan = dataclasses.replace(plan, epochs_at_once=1)
+        history = {name: list(arrays[f"history.{name}"]) for name in history}
+        return plan, placed(run, plan.mesh, split=plan.member_axis is not None), history
+
+    def save(self, run: Run, history: History, params: Any) -> None:
+        """Write the run. `load` opens a single run's file as a model with these `params`."""
+        if jax.process_index():
+            return
+        header: dict[str, Any] = {"checkpoint": self._identity | {"window": self._plan.window}}
+        tree = {"run": _plain(run), "history": {k: np.array(v) for k, v in history.items()}}
+        if self._plan.member_axis is None:
+            header["network"], tree["params"] = self._network, params
+        files.write(self._path, header, named_leaves(tree))
+
+
+def _is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _plain(tree: Any) -> Any:
+    """Random keys, which an optimiser's state may hold, as their bits."""
+    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, tree)
+
+
+def _like(saved: np.ndarray, fresh: jax.Array) -> jax.Array:
+    if _is_key(fresh):
+        return jax.random.wrap_key_data(jnp.asarray(saved), impl=jax.random.key_impl(fresh))
+    return jnp.asarray(saved, fresh.dtype)
+
+
+def _digest(tree: Any) -> str:
+    return hashlib.sha256(
+        b"".join(np.asarray(v).tobytes() for v in jax.tree.leaves(_plain(tree)))
+    ).hexdigest()

@@ -1,0 +1,143 @@
+import socket
+import subprocess
+import sys
+import tracemalloc
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import pytest
+from support import assert_close, problem
+
+import nnlab
+from nnlab.training import feed, plan
+
+LAYERS = [nnlab.Dense(8), nnlab.Tanh(), nnlab.Dropout(0.3), nnlab.Dense(3)]
+SGD = optax.sgd(0.1, momentum=0.9)
+
+
+def task(rows=23):
+    penalty = nnlab.L2(0.01), nnlab.L1(0.001)
+    objective, params, x, y = problem(LAYERS, 4, nnlab.SoftmaxCrossEntropy(), penalty, rows)
+    return objective, params, (x, y.argmax(1))
+
+
+@pytest.mark.parametrize(
+    ("method", "batch_size"), [("backprop", 10), ("autodiff", 7), ("backprop", None)]
+)
+def test_several_devices_give_what_one_does(method, batch_size, compilations):
+    objective, params, data = task()
+    settings = {
+        "optimizer": SGD,
+        "epochs": 3,
+        "batch_size": batch_size,
+        "method": method,
+        "validation": data,
+    }
+    devices = jax.devices("cpu")
+    one = nnlab.fit(objective, params, data, **settings)
+    several = nnlab.fit(objective, params, data, devices=devices, **settings)
+    assert_close((several.params, several.history), (one.params, one.history), 1e-5)
+    assert all(leaf.devices() == set(devices) for leaf in jax.tree.leaves(several.params))
+    with compilations() as seen:
+        nnlab.fit(objective, params, data, devices=devices, **settings)
+    assert seen == []
+
+
+def test_an_uneven_batch_is_really_split(monkeypatch):
+    programs, run_epochs = [], nnlab.training.loop.run_epochs
+
+    def watched(*args):
+        programs.append(run_epochs.lower(*args).compile().as_text())
+        return run_epochs(*args)
+
+    monkeypatch.setattr(nnlab.training.loop, "run_epochs", watched)
+    nnlab.fit(*task(40), optimizer=SGD, epochs=1, batch_size=20, devices=jax.devices("cpu"))
+    assert "all-reduce" in programs[0]
+    assert "f32[7,8]" in programs[0]  # a third of the hidden layer's 20 rows, rounded up
+
+
+@pytest.mark.parametrize("members", [2, 6])
+def test_members_are_split(members, key):
+    objective, _, data = task()
+    params = jax.vmap(objective.net.init)(jax.random.split(key, members))
+    settings, devices = {"optimizer": SGD, "epochs": 2, "batch_size": 23}, jax.devices("cpu")
+    one = nnlab.fit_many(objective, params, data, **settings)
+    several = nnlab.fit_many(objective, params, data, devices=devices, **settings)
+    assert_close((several.params, several.history), (one.params, one.history), 1e-5)
+    w = several.params["dense1"]["w"]
+    assert w.devices() == set(devices)
+    assert members % 3 or w.addressable_shards[0].data.shape == (2, 4, 8)
+
+
+WORKER = """
+import sys, jax
+rank, port, out = int(sys.argv[1]), sys.argv[2], sys.argv[3]
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 2)
+address = f"127.0.0.1:{port}"
+jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate")
+import nnlab, numpy as np
+from training.test_devices import SGD, task
+objective, params, data = task()
+own = tuple(array[:9] if rank == 0 else array[9:] for array in data)
+result = nnlab.fit(objective, params, own, optimizer=SGD, epochs=3, batch_size=10, validation=own, devices=jax.devices())
+np.savez(out, *jax.tree.leaves((result.params, result.history)))
+"""
+
+
+def test_two_processes_with_unequal_parts(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = str(server.getsockname()[1])
+    outs = [tmp_path / f"{rank}.npz" for rank in range(2)]
+    workers = [
+        subprocess.Popen(
+            [sys.executable, "-c", WORKER, str(rank), port, out], cwd=Path(__file__).parent.parent
+        )
+        for rank, out in enumerate(outs)
+    ]
+    try:
+        assert [worker.wait(240) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    first, second = (list(np.load(out).values()) for out in outs)
+    assert_close(first, second, 0)
+    objective, params, data = task()
+    alone = nnlab.fit(
+        objective, params, data, optimizer=SGD, epochs=3, batch_size=10, validation=data
+    )
+    assert_close(first, jax.tree.leaves((alone.params, alone.history)), 1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle": False}, {"batch_size": None}, {"devices": 3}])
+def test_streaming_gives_the_same(options, monkeypatch):
+    objective, params, data = task()
+    settings = {"optimizer": SGD, "epochs": 3, "batch_size": 4} | options
+    resident = nnlab.fit(objective, params, data, **settings | {"devices": None})
+    if "devices" in options:
+        settings["devices"] = jax.devices("cpu")
+    monkeypatch.setattr(plan, "_MAX_CHUNK", 40)
+    streamed = nnlab.fit(objective, params, data, stream=True, **settings)
+    assert_close((streamed.state, streamed.history), (resident.state, resident.history), 1e-5)
+
+
+def test_a_memory_map_streams_by_itself_and_is_checked_first(tmp_path, monkeypatch):
+    for module, name in ((plan, "_MAX_CHUNK"), (feed, "_BLOCK")):
+        monkeypatch.setattr(module, name, 40_000)
+    objective, params, (x, y) = task(400_000)
+    np.save(tmp_path / "x.npy", x)
+    mapped, settings = (
+        np.load(tmp_path / "x.npy", "r+"),
+        {"optimizer": SGD, "epochs": 1, "batch_size": 1000},
+    )
+    nnlab.fit(objective, params, (mapped, y), **settings)
+    tracemalloc.start()
+    nnlab.fit(objective, params, (mapped, y), **settings)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < x.nbytes / 6
+    mapped[390_007, 2] = np.nan
+    with pytest.raises(ValueError, match="from 390000: x holds nan at row 7, column 2"):
+        nnlab.fit(objective, params, (mapped, y), **settings)
