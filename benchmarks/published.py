@@ -4,7 +4,7 @@
 
 MNIST is found or downloaded as `nnlab.datasets.mnist` describes. USPS must be at
 $NNLAB_DATA/usps/zip.train.gz and zip.test.gz. Every choice between settings is made on rows held
-out of the training set, and the test set is scored only for the choice that won.
+out of the training set, never on the test set.
 """
 
 import argparse
@@ -136,7 +136,7 @@ def sunspots() -> None:
     data = nnlab.datasets.sunspots()
     (train, held), net = split(data.train, 40), nnlab.mlp((12, 8, 1))
     settings = annealed(0.02, 4000, 1, 1) | {"batch_size": None}
-    grid = (1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3)
+    grid = (1e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2)
 
     def trained(penalty: nnlab.Penalty) -> list[dict]:
         objective = nnlab.Objective(net, nnlab.SquaredError(), penalty)
@@ -157,10 +157,11 @@ def sunspots() -> None:
     ]
     for name, penalties in families.items():
         tried = {penalty: trained(penalty) for penalty in penalties}
-        penalty = min(tried, key=lambda penalty: np.mean(errors(tried[penalty], *held)))
-        zeros = np.mean([nnlab.sparsity(net, params) for params in tried[penalty]])
-        test = spread(errors(tried[penalty], *data.test))
-        print(f"{name}, {penalty}: test error {test}, {zeros:.0%} zeros")
+        chosen = min(tried, key=lambda penalty: np.mean(errors(tried[penalty], *held)))
+        for penalty, runs in tried.items():
+            zeros = np.mean([nnlab.sparsity(net, params) for params in runs])
+            test, mark = spread(errors(runs, *data.test)), "  <- chosen" * (penalty is chosen)
+            print(f"{name}, {penalty}: test error {test}, {zeros:.0%} zeros{mark}")
 
 
 STUDIES = {study.__name__: study for study in (autoencoder, dropout, usps, pretraining, sunspots)}

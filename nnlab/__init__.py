@@ -1,6 +1,9 @@
 """Neural networks as pure functions, with every gradient computed twice and cross-checked."""
 
-from nnlab import datasets, testing
+import importlib
+from typing import Any
+
+from nnlab import bench, datasets, testing
 from nnlab.checking.check_grad import check_grad
 from nnlab.checking.check_layer import check_layer
 from nnlab.checking.cross_check import cross_check
@@ -97,6 +100,7 @@ __all__ = [
     "Uniform",
     "WeightElimination",
     "autoencoder",
+    "bench",
     "check_grad",
     "check_layer",
     "cross_check",
@@ -129,3 +133,9 @@ __all__ = [
     "taylor_test",
     "testing",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "plot":  # which loads matplotlib, so only on demand
+        return importlib.import_module("nnlab.plot")
+    raise AttributeError(f"module 'nnlab' has no attribute {name!r}")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -20,11 +21,20 @@ AnyPath: TypeAlias = str | os.PathLike[str]
 
 VERSION = 1
 _KEY = "nnlab"
+# By safetensors' names. Its own NumPy reader lacks the narrow floats.
+_DTYPES: dict[str, np.dtype] = {
+    **{f"{k.upper()}{8 * size}": np.dtype(f"{k}{size}") for k in "iu" for size in (1, 2, 4, 8)},
+    **{f"F{8 * size}": np.dtype(f"f{size}") for size in (2, 4, 8)},
+    "BOOL": np.dtype(bool),
+    "BF16": np.dtype(jnp.bfloat16),
+    "F8_E4M3": np.dtype(jnp.float8_e4m3fn),
+    "F8_E5M2": np.dtype(jnp.float8_e5m2),
+}
 
 
 @contextlib.contextmanager
 def _beside(path: AnyPath) -> Iterator[tuple[Path, IO[bytes]]]:
-    """A temporary file in the folder of `path`'s target, removed afterwards if it is still there."""
+    """A temporary file next to `path`'s target, removed afterwards if it is still there."""
     target = Path(path).resolve()
     if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
         raise OSError(f"cannot write {path}: it is a folder, a device or read-only")
@@ -63,6 +73,9 @@ def write(path: AnyPath, header: dict[str, Any], arrays: dict[str, Any]) -> None
     """Save `arrays` and `header` as one safetensors file."""
     # safetensors takes an array's memory as it lies, which scrambles a transposed one.
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    for name, array in contiguous.items():
+        if array.dtype.newbyteorder("=") not in _DTYPES.values():
+            raise ValueError(f"{name} has dtype {array.dtype}, which the format lacks; convert it")
     data = safetensors.numpy.save(contiguous, {_KEY: json.dumps({"version": VERSION, **header})})
     with atomic(path) as file:
         file.write(data)
@@ -81,8 +94,11 @@ def read(path: AnyPath) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
                     f"{path} has format version {header['version']}, which is newer than this "
                     f"nnlab's {VERSION}; upgrade nnlab"
                 )
-            return header, {name: np.array(file.get_tensor(name)) for name in file.offset_keys()}
-    except (safetensors.SafetensorError, json.JSONDecodeError) as error:
+        return header, {
+            name: np.frombuffer(raw["data"], _DTYPES[raw["dtype"]]).reshape(raw["shape"])
+            for name, raw in safetensors.deserialize(Path(path).read_bytes())
+        }
+    except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, RecursionError) as error:
         raise ValueError(f"{path} is cut short, damaged or not an nnlab file ({error})") from error
 
 

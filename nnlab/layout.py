@@ -34,7 +34,7 @@ class Slot(NamedTuple):
 
     @property
     def products(self) -> int:
-        """Multiply-adds for one example: each weight once at each position of an image or series."""
+        """Multiply-adds for one example: each weight once at each position or time step."""
         own, _ = _shapes(self.layer, self.in_shape)
         weights = jax.tree.leaves({k: v for k, v in own.items() if k not in self.layer.biases})
         places = self.out_shape if len(self.out_shape) == len(self.in_shape) else self.in_shape

@@ -174,9 +174,15 @@ class Network:
 
     def check_params(self, params: Params) -> Params:
         """`params` as JAX arrays of one dtype, if they have the layout that `init` gives."""
+        params = self.check_layout(params, jnp.asarray)
+        with jax.numpy_dtype_promotion("standard"):
+            return cast(params, jnp.result_type(float, *jax.tree.leaves(params)))
+
+    def check_layout(self, params: Params, convert: Callable[[Any], Any]) -> Params:
+        """`params` with each array converted, if they have the names and shapes of `shapes`."""
         expected = self.shapes
         try:
-            params = jax.tree.map(lambda _, given: jnp.asarray(given), expected, params)
+            params = jax.tree.map(lambda _, given: convert(given), expected, params)
         except (TypeError, ValueError) as error:
             layout = {name: sorted(own) for name, own in expected.items()}
             raise ValueError(
@@ -190,9 +196,7 @@ class Network:
                     f"params{jax.tree_util.keystr(path)} has shape {leaf.shape} but the network "
                     f"needs {spec.shape}; use this network's parameters"
                 )
-        with jax.numpy_dtype_promotion("standard"):
-            dtype = jnp.result_type(float, *leaves)
-        return cast(params, dtype)
+        return params
 
     def _table(self, render: Callable[..., str]) -> str:
         rows = [(INPUT, str(self.input_shape), "", "")]

@@ -52,6 +52,13 @@ def _in_bfloat16(eqn: JaxprEqn, a: jax.Array, b: jax.Array) -> jax.Array:
         return eqn.primitive.bind(a, b, **eqn.params)
     result: Any = eqn.outvars[0].aval
     params = eqn.params | {"precision": None, "preferred_element_type": jnp.dtype("float32")}
-    # A compiler may skip a plain conversion as needless, but never this rounding.
-    narrow = (jax.lax.reduce_precision(v, 8, 7).astype(jnp.bfloat16) for v in (a, b))
-    return eqn.primitive.bind(*narrow, **params).astype(result.dtype)
+
+    def native(a: jax.Array, b: jax.Array) -> jax.Array:
+        return eqn.primitive.bind(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), **params)
+
+    def on_cpu(a: jax.Array, b: jax.Array) -> jax.Array:
+        """The same numbers. The CPU backend lacks some products of bfloat16 into float32."""
+        rounded = (jax.lax.reduce_precision(v.astype(jnp.float32), 8, 7) for v in (a, b))
+        return eqn.primitive.bind(*rounded, **params)
+
+    return jax.lax.platform_dependent(a, b, cpu=on_cpu, default=native).astype(result.dtype)

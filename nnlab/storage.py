@@ -36,8 +36,7 @@ def packed(net: Network | PCA, params: Params | None) -> tuple[dict[str, Any], d
         return {"pca": {"whiten": net.whiten}}, {f"pca.{k}": getattr(net, k) for k in _PCA_ARRAYS}
     if not isinstance(net, Network) or params is None:
         raise ValueError("save takes (path, net, params), or (path, model) for a PCA model")
-    net.check_params(params)
-    arrays = jax.tree.map(lambda _, given: np.asarray(given), net.shapes, params)
+    arrays = net.check_layout(params, np.asarray)
     return {"network": specs.to_json(net)}, named_leaves({"params": arrays})
 
 
@@ -47,7 +46,7 @@ def unpacked(
     """The inverse of `packed`."""
     try:
         if "pca" in header:
-            return PCA(**{k: arrays[f"pca.{k}"] for k in _PCA_ARRAYS}, **header["pca"])
+            return PCA(**header["pca"] | {k: arrays[f"pca.{k}"] for k in _PCA_ARRAYS})
         if "network" not in header:
             raise ValueError("it is a checkpoint of fit_many; resume it with fit_many")
         net = specs.from_json(header["network"], layers)

@@ -3,11 +3,13 @@ import os
 from pathlib import Path
 
 import jax
+import matplotlib
 import pytest
 
 import nnlab
 from nnlab.datasets import downloaded
 
+matplotlib.use("Agg")
 # Three simulated CPU devices, a number that divides few sizes evenly.
 jax.config.update("jax_num_cpu_devices", 3)
 # The library must not lean on silent broadcasting between ranks.

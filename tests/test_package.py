@@ -1,3 +1,4 @@
+import ast
 import re
 import subprocess
 import sys
@@ -5,6 +6,8 @@ from pathlib import Path
 
 import jax
 import pytest
+
+import nnlab
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -32,3 +35,40 @@ def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
     with jax.numpy_rank_promotion("allow"):
         for example in EXAMPLE.findall(page.read_text("utf-8")):
             exec(compile(example, page.name, "exec"), namespace)
+
+
+# A module may import those on its own line and on the lines above.
+LEVELS = [
+    ["arguments", "arrays", "tables", "jaxprs"],
+    ["files", "precision", "layers"],
+    ["losses", "penalties", "layout"],
+    ["network"],
+    ["per_example", "specs"],
+    ["objective"],
+    ["checking"],
+    ["training", "testing"],
+    ["models"],
+    ["datasets", "storage"],
+    ["tabular", "bench", "plot"],
+    ["cli"],
+]
+
+
+def test_imports_point_one_way():
+    level = {name: i for i, names in enumerate(LEVELS) for name in names}
+    for path in (ROOT / "nnlab").rglob("*.py"):
+        own = path.relative_to(ROOT / "nnlab").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if own.startswith("__") or not isinstance(node, ast.ImportFrom):
+                continue
+            for alias in node.names:
+                package, used, *_ = f"{node.module}.{alias.name}".split(".")
+                assert package != "nnlab" or level[used] <= level[own], (
+                    f"{path.name} imports {used}"
+                )
+
+
+def test_the_reference_lists_every_public_name():
+    reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
+    for module in (nnlab, nnlab.datasets, nnlab.testing, nnlab.plot, nnlab.bench):
+        assert [name for name in module.__all__ if not re.search(rf"`{name}\b", reference)] == []

@@ -23,7 +23,7 @@ from nnlab.layers.pooling import AvgPool2D, MaxPool2D
 from nnlab.layers.recurrent import RNN
 from nnlab.layers.reshape import Flatten
 from nnlab.losses import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy, SquaredError
-from nnlab.models.mlp import mlp
+from nnlab.network import Network
 from nnlab.objective import Objective
 from nnlab.penalties import L1, L2, Penalty, WeightElimination
 
@@ -101,7 +101,8 @@ def _parts() -> Iterator[tuple[str, str, Callable[[], CrossReport]]]:
 
 
 def _problem(loss: Loss, penalty: Penalty | None, width: int) -> tuple[Objective, Params, Any, Any]:
-    net, rng = mlp((width, width, 3), bias_initializer=Uniform(0.5)), np.random.default_rng(0)
+    hidden, output = (Dense(size, bias_initializer=Uniform(0.5)) for size in (width, 3))
+    net, rng = Network([hidden, ACTIVATIONS["tanh"], output], (width,)), np.random.default_rng(0)
     x, y = rng.standard_normal((width, width)), rng.dirichlet(np.ones(3), width)
     return Objective(net, loss, penalty), net.init(jax.random.key(0)), x, y
 

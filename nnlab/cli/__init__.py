@@ -1,6 +1,7 @@
 """The `nnlab` command: argument parsing and printing."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -8,7 +9,12 @@ from typing import NoReturn
 import jax
 
 import nnlab
-from nnlab.cli import check, train
+from nnlab.cli import bench, check, predict, train
+
+_MISTAKES = (
+    *(ValueError, OSError, MemoryError, ImportError),
+    *(nnlab.DivergedError, jax.errors.JaxRuntimeError),
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -21,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="nnlab", description=nnlab.__doc__)
     parser.add_argument("--version", action="version", version=f"nnlab {nnlab.__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for module in (train, check):
+    for module in (train, predict, check, bench):
         name, summary = module.__name__.rpartition(".")[2], module.__doc__
         command = commands.add_parser(name, help=summary, description=summary)
         module.add_arguments(command)
@@ -29,8 +35,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         return args.run(args)
-    except (ValueError, OSError, MemoryError, nnlab.DivergedError, jax.errors.JaxRuntimeError) as e:
-        print("nnlab:", " ".join(str(e).split()) or type(e).__name__, file=sys.stderr)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except _MISTAKES as error:
+        print("nnlab:", " ".join(str(error).split()) or type(error).__name__, file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("nnlab: interrupted", file=sys.stderr)

@@ -1,29 +1,28 @@
-"""Cross-check a network's gradient, then train it on the handwritten digits."""
+"""Cross-check a network's gradient, then train it on a file or on the handwritten digits."""
 
 import argparse
+import dataclasses
+import functools
 import json
-import math
 import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import optax
-
 import nnlab
-from nnlab import arguments
+from nnlab.cli import reading
+from nnlab.datasets.table import read_selected, read_table
 from nnlab.layers.activations import ACTIVATIONS
 from nnlab.objective import METHODS
+from nnlab.tabular import problem as problems
+from nnlab.tabular.model import TableModel
+from nnlab.tabular.recipe import OPTIMIZERS, PENALTIES, Recipe, scores
 
-CHECKED_ROWS = 32
-PENALTIES = {"l2": nnlab.L2, "l1": nnlab.L1, "elimination": nnlab.WeightElimination}
-OPTIMIZERS: dict[str, tuple[Callable[..., optax.GradientTransformation], float]] = {
-    "adam": (optax.adam, 0.01),
-    "adamw": (optax.adamw, 0.01),
-    "rmsprop": (optax.rmsprop, 0.003),
-    "momentum": (lambda rate: optax.sgd(rate, momentum=0.9), 0.05),
-    "sgd": (optax.sgd, 0.3),
+_CHECKED_ROWS = 32
+_SCORES = {
+    "test_rmse": "test RMSE {:.4g}",
+    "test_r2": "test R² {:.4f}",
+    "test_accuracy": "test accuracy {:.2%}",
 }
 
 
@@ -35,87 +34,164 @@ def _widths(text: str) -> tuple[int, ...]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def add(*flags: str, default: Any, help: str, **options: Any) -> None:
+    def add(*flags: str, help: str, **options: Any) -> None:
         if "choices" in options:
             options["type"] = str.lower
-        shown = "" if default is None else " (default: %(default)s)"
-        parser.add_argument(*flags, default=default, help=help + shown, **options)
+        options.setdefault("default", getattr(Recipe, flags[0][2:].replace("-", "_"), None))
+        shown = (
+            " (default: %(default)s)" if isinstance(options["default"], str | int | float) else ""
+        )
+        group.add_argument(*flags, help=help + shown, **options)
 
+    group = parser.add_argument_group("data")
+    group.add_argument("file", nargs="?", metavar="FILE", help="CSV, TSV, text, NPY, NPZ or IDX")
+    add("--target", metavar="COLUMN", help="a name, or a position from 0 (default: the last)")
+    add(
+        "--drop",
+        metavar="COLUMN",
+        action="append",
+        default=[],
+        help="leave a column out; repeatable",
+    )
+    add("--test", metavar="FILE", help="the test rows (default: a stratified fifth of FILE)")
+    add("--labels", metavar="FILE", help="the targets for an NPY or IDX file")
+    add("--task", choices=["classification", "regression"], help="(default: by the target)")
+    group.add_argument("--no-scale", action="store_true", help="do not standardise the features")
+    reading.add_arguments(group)
+
+    group = parser.add_argument_group("model")
+    add(
+        "--model",
+        default="mlp",
+        choices=["mlp", "autoencoder", "pca"],
+        help="the last two need no target",
+    )
     add("--layers", default="128", type=_widths, help="hidden widths, such as 64,32, or none")
-    add("--activation", default="relu", choices=ACTIVATIONS, help="after each hidden layer")
-    add("--penalty", default="l2", choices=[*PENALTIES, "none"], help="on the weights")
-    add("--strength", default=1e-5, type=float, help="of the penalty")
-    add("--dropout", default=0.2, type=float, help="the chance of dropping a hidden unit")
-    add("--optimizer", "--optimiser", default="adam", choices=OPTIMIZERS, help="from optax")
-    add("--learning-rate", default=None, type=float, help="at the start; it decays along a cosine")
-    add("--epochs", default=60, type=int, help="passes over the training rows")
-    add("--batch-size", default=32, type=int, help="rows a step")
-    add("--method", default="backprop", choices=METHODS, help="hand-written rules, or jax.grad")
-    add("--seed", default=0, type=int, help="for the weights, the shuffling and the noise")
-    parser.add_argument("--json", action="store_true", help="print one JSON object instead")
+    add("--code", type=int, help="the size of an autoencoder's or PCA's code")
+    add("--activation", choices=ACTIVATIONS, help="after each hidden layer")
+    add("--penalty", choices=[*PENALTIES, "none"], help="on the weights")
+    add("--strength", type=float, help="of the penalty")
+    add(
+        "--dropout",
+        type=float,
+        help="the chance of dropping a unit (default: 0.2 to classify, else 0)",
+    )
+
+    group = parser.add_argument_group("training")
+    add("--optimizer", "--optimiser", choices=OPTIMIZERS, help="from optax")
+    add("--learning-rate", type=float, help="at the start (default: by optimiser and columns)")
+    add("--epochs", type=int, help="(default: about 2,800 steps, and at least 15 epochs)")
+    add("--batch-size", type=int, help="(default: 32, or 128 from 10,000 rows)")
+    add("--method", choices=METHODS, help="hand-written rules, or jax.grad")
+    add("--seed", type=int, help="for the split, the weights, the shuffling and the noise")
+
+    group = parser.add_argument_group("output")
+    add("--out", metavar="MODEL", help="save the model, for nnlab predict")
+    add("--plot", metavar="FILE", help="save the run's picture, as PNG, SVG or PDF")
+    group.add_argument("--json", action="store_true", help="print one JSON object instead")
 
 
-def _optimizer(args: argparse.Namespace, rows: int) -> optax.GradientTransformation:
-    build, rate = OPTIMIZERS[args.optimizer]
-    if args.learning_rate is not None:
-        rate = arguments.number("--learning-rate", args.learning_rate)
-    batches = math.ceil(rows / arguments.count("--batch-size", args.batch_size))
-    steps = arguments.count("--epochs", args.epochs) * batches
-    return build(optax.cosine_decay_schedule(rate, float(steps)))
+def _problem(args: argparse.Namespace) -> problems.Problem:
+    if args.file is None:
+        for name in ("target", "drop", "test", "labels", "task"):
+            if getattr(args, name):
+                raise ValueError(f"--{name} needs a FILE to train on")
+        return problems.from_digits(args.model)
+    target = -1 if args.target is None and args.model == "mlp" else args.target
+    table = read_table(args.file, target, args.drop, labels=args.labels, **reading.options(args))
+    schema, reason = problems.schema_of(table, args.model, args.task)
+    select = functools.partial(schema.select, with_target=args.model == "mlp")
+    test = read_selected(args.test, select, **reading.options(args)) if args.test else None
+    return problems.from_tables(schema, reason, table, test, args.seed, not args.no_scale)
 
 
 def run(args: argparse.Namespace) -> int:
-    def say(*parts: Any) -> None:
+    def say(*lines: Any) -> None:
         if not args.json:
-            print(*parts, end="\n\n", flush=True)
+            print(*lines, sep="\n", end="\n\n", flush=True)
 
-    if not 0 <= args.seed < 2**32:
-        raise ValueError(f"--seed must be from 0 to {2**32 - 1}, got {args.seed}")
-    data = nnlab.datasets.digits()
-    x, y = data.train
-    net = nnlab.mlp((x.shape[1], *args.layers, y.max() + 1), args.activation, dropout=args.dropout)
-    penalty = None if args.penalty == "none" else PENALTIES[args.penalty](args.strength)
-    objective = nnlab.Objective(net, nnlab.SoftmaxCrossEntropy(), penalty)
-    optimizer = _optimizer(args, len(x))
-    init_key, key = jax.random.split(jax.random.key(args.seed))
-    params = jax.jit(net.init)(init_key)
-    say(f"{data.name}: {len(x):,} training rows, {len(data.test[0]):,} test rows\n{data.credit}")
-    say(net)
+    recipe = Recipe(
+        **{field.name: getattr(args, field.name) for field in dataclasses.fields(Recipe)}
+    )
+    reading.check_outputs([args.out, args.plot], [args.file, args.test, args.labels])
+    if args.plot:
+        nnlab.plot.check_format(args.plot)
+    problem = _problem(args)
+    schema, (rows, features), test_rows = (
+        problem.schema,
+        problem.train[0].shape,
+        len(problem.test[0]),
+    )
+    say(
+        f"{args.file or 'digits'}: {rows:,} training rows, {test_rows:,} test rows, "
+        f"{features} features",
+        *problem.notes,
+        f"{schema.task}: {problem.reason}",
+    )
+    summary: dict[str, Any] = {
+        "data": args.file or "digits",
+        "task": schema.task,
+        "notes": problem.notes,
+    }
+    summary |= {"rows": rows + test_rows, "train_rows": rows, "test_rows": test_rows}
+    summary |= {
+        "features": features,
+        "labels": schema.labels,
+        "cross_check": None,
+        "test_accuracy": None,
+    }
 
-    report = nnlab.cross_check(objective, params, x[:CHECKED_ROWS], y[:CHECKED_ROWS], key)
+    shown: Any
+    if args.model == "pca":
+        objective, params = None, None
+        shown = nnlab.pca(problem.train[0], recipe.code)
+        say(f"{recipe.code} components keep {shown.explained_variance_ratio.sum():.1%} of variance")
+    else:
+        objective, shown = _train(recipe, problem, args, say, summary)
+        params = shown.params
+    model = TableModel(
+        schema, objective.net if objective else shown, params, problem.x_scaling, problem.y_scaling
+    )
+    if args.out:
+        model.save(args.out)
+    summary |= scores(problem, model, objective)
+    if args.plot:
+        nnlab.plot.save(
+            (nnlab.plot.learning_curves if objective else nnlab.plot.scree)(shown), args.plot
+        )
+    lines = (form.format(summary[k]) for k, form in _SCORES.items() if summary.get(k) is not None)
+    print(json.dumps(summary) if args.json else "\n".join(lines))
+    return 0
+
+
+def _train(
+    recipe: Recipe,
+    problem: problems.Problem,
+    args: argparse.Namespace,
+    say: Callable[..., None],
+    summary: dict[str, Any],
+) -> tuple[nnlab.Objective, nnlab.Result]:
+    (objective, params), settings = recipe.start(problem), recipe.fit_settings(problem)
+    say(objective.net)
+    x, y = (array[:_CHECKED_ROWS] for array in problem.train)
+    report = nnlab.cross_check(objective, params, x, y, settings["key"])
     say(report)
     if report.verdict == "fail":
         raise ValueError(f"the cross-check failed, so nothing was trained. {report.reason}")
-
-    start = time.perf_counter()
+    start, progress = time.perf_counter(), sys.stderr.isatty() and not args.json
+    held_out = (
+        problem.test if args.plot else None
+    )  # only drawn: with no patience it decides nothing
     result = nnlab.fit(
-        objective,
-        params,
-        data.train,
-        optimizer=optimizer,
-        epochs=args.epochs,
-        batch_size=args.batch_size,
-        key=key,
-        method=args.method,
-        progress=sys.stderr.isatty() and not args.json,
+        objective, params, problem.train, validation=held_out, progress=progress, **settings
     )
     seconds, loss = time.perf_counter() - start, result.history["loss"][-1]
-    test = nnlab.evaluate(objective, result.params, data.test)
-    summary = {
-        "data": data.name,
-        "rows": len(x) + len(data.test[0]),
-        "train_rows": len(x),
-        "test_rows": len(data.test[0]),
-        "parameters": net.size,
-        "method": args.method,
-        "seed": args.seed,
+    say(f"{result.epochs} epochs by {recipe.method} in {seconds:.1f} s; training loss {loss:.4f}")
+    summary |= {"parameters": objective.net.size, "method": recipe.method, "seed": recipe.seed}
+    summary |= {
         "cross_check": report.verdict,
         "epochs": result.epochs,
         "seconds": seconds,
         "loss": loss,
-        "test_loss": test["loss"],
-        "test_accuracy": test["accuracy"],
     }
-    say(f"{result.epochs} epochs by {args.method} in {seconds:.1f} s; training loss {loss:.4f}")
-    print(json.dumps(summary) if args.json else f"test accuracy {test['accuracy']:.2%}")
-    return 0
+    return objective, result

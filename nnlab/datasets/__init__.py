@@ -1,7 +1,8 @@
-"""Real data sets, each with a fixed split."""
+"""Real data sets, each with a fixed split, and a reader for your own files."""
 
 from nnlab.datasets.dataset import Dataset
 from nnlab.datasets.downloaded import fashion_mnist, mnist
 from nnlab.datasets.shipped import digits, sunspots
+from nnlab.datasets.table import Table, read_table
 
-__all__ = ["Dataset", "digits", "fashion_mnist", "mnist", "sunspots"]
+__all__ = ["Dataset", "Table", "digits", "fashion_mnist", "mnist", "read_table", "sunspots"]

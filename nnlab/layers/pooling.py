@@ -82,7 +82,7 @@ class MaxPool2D(_Pool2D):
     def kink_distance(self, x: np.ndarray) -> float | None:
         if (count := math.prod(self._window)) == 1:
             return None
-        ranked = np.sort(np.moveaxis(self._windows(x), (2, 4), (4, 5)).reshape(-1, count))
+        ranked = np.sort(self._windows(x).transpose(0, 1, 3, 5, 2, 4).reshape(-1, count))
         return float((ranked[:, -1] - ranked[:, -2]).min())
 
 

@@ -118,7 +118,7 @@ def _small_autoencoder(
     before = _activations(net.slots[:position][::-1])[:1]
     if mirror is None:  # an output that is bounded as the input is; a ReLU there could die
         decoder: Layer = Dense(slot.in_shape[-1])
-        output = [layer for layer in before if isinstance(layer, Sigmoid | Tanh)]
+        output: list[Layer] = [layer for layer in before if isinstance(layer, Sigmoid | Tanh)]
     else:
         decoder, output = mirror.layer, _activations(net.slots[net.slots.index(mirror) + 1 :])
         tied = tied or mirror.tied_to is not None

@@ -1,4 +1,4 @@
-"""The host loop. Progress, checks, checkpoints, callbacks and Ctrl-C come between compiled calls."""
+"""The host loop: progress, checks, checkpoints, callbacks and Ctrl-C, between compiled calls."""
 
 from collections.abc import Callable
 from typing import Any

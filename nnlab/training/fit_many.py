@@ -144,4 +144,4 @@ def _results(count: int, driver: Driver, reason: StopReason) -> Results:
         keys,
         swept,
     )
-    return Results(*_first(count, fields), returns_best=bool(driver.settings.patience))
+    return Results(*[*_first(count, fields), bool(driver.settings.patience)])

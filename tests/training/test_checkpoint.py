@@ -47,7 +47,8 @@ def test_killed_after_its_best_epoch_and_resumed(tmp_path):
     script = f"""
 import os, conftest
 from training.test_checkpoint import train
-train(checkpoint={str(path)!r}, callback=lambda epoch, *_: epoch > {whole.best_epoch} and os._exit(9))
+kill = lambda epoch, *_: epoch > {whole.best_epoch} and os._exit(9)
+train(checkpoint={str(path)!r}, callback=kill)
 """
     assert (
         subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent.parent).returncode

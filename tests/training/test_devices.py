@@ -77,12 +77,15 @@ rank, port, out = int(sys.argv[1]), sys.argv[2], sys.argv[3]
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)
 address = f"127.0.0.1:{port}"
-jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate")
+jax.distributed.initialize(
+    address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
 import nnlab, numpy as np
 from training.test_devices import SGD, task
 objective, params, data = task()
 own = tuple(array[:9] if rank == 0 else array[9:] for array in data)
-result = nnlab.fit(objective, params, own, optimizer=SGD, epochs=3, batch_size=10, validation=own, devices=jax.devices())
+settings = {"optimizer": SGD, "epochs": 3, "batch_size": 10, "validation": own}
+result = nnlab.fit(objective, params, own, devices=jax.devices(), **settings)
 np.savez(out, *jax.tree.leaves((result.params, result.history)))
 """
 

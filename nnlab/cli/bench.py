@@ -1,0 +1,44 @@
+"""Measure this device's ceilings, then time and check nnlab on it; or compare two such runs."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import nnlab
+from nnlab import bench
+from nnlab.cli import reading
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--quick", action="store_true", help="about a minute, in place of five at most"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead")
+    parser.add_argument("--plot", metavar="FILE", help="save the roofline and the scaling curves")
+    actions = parser.add_subparsers(dest="action", metavar="[compare A.json B.json]")
+    compare = actions.add_parser("compare", help="the ratios between two runs saved from --json")
+    compare.add_argument("files", nargs=2, metavar="FILE")
+    compare.add_argument("--json", action="store_true", default=argparse.SUPPRESS)
+
+
+def _read(path: str) -> Any:
+    try:
+        return json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON; save a run with nnlab bench --json") from error
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.action == "compare":
+        results = bench.compare(*map(_read, args.files))
+    else:
+        reading.check_outputs([args.plot], [])
+        if args.plot:
+            nnlab.plot.check_format(args.plot)
+        results = bench.run(args.quick, progress=sys.stderr.isatty())
+    print(json.dumps(results) if args.json else bench.table(results))
+    if args.plot and args.action is None:
+        nnlab.plot.save(nnlab.plot.benchmark(results), args.plot)
+    return 0

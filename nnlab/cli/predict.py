@@ -1,0 +1,37 @@
+"""Answer the rows of a file with a model from `nnlab train --out`, as CSV."""
+
+import argparse
+import io
+import sys
+
+from nnlab import files
+from nnlab.cli import reading
+from nnlab.datasets.table import read_selected
+from nnlab.tabular.model import OUTPUTS, load_table_model
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument(
+        "file", metavar="FILE", help="columns are matched by name; others are ignored"
+    )
+    kinds = dict.fromkeys(kind for own in OUTPUTS.values() for kind in own)
+    parser.add_argument("--write", choices=kinds, help="default: labels, values or codes")
+    parser.add_argument("--out", metavar="CSV", help="default: standard output")
+    reading.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    reading.check_outputs([args.out], [args.model, args.file])
+    model = load_table_model(args.model)
+    table = read_selected(args.file, model.schema.select, **reading.options(args))
+    if args.out is None:
+        model.write_csv(table.x, args.write, sys.stdout)
+    else:
+        with files.atomic(args.out) as file:
+            text = io.TextIOWrapper(file, "utf-8", newline="")
+            model.write_csv(table.x, args.write, text)
+            text.detach()
+    for note in table.notes:
+        print(f"nnlab: {note}", file=sys.stderr)
+    return 0

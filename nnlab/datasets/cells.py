@@ -1,0 +1,56 @@
+"""Text cells to numbers, strictly, with one decimal mark for a whole file."""
+
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+_GROUPED = re.compile(r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*")
+
+
+class Numbers:
+    """Converts blocks of cells. A cell that it refuses is reported as refuse(index, why)."""
+
+    def __init__(self, separator: str, decimal: str | None) -> None:
+        self._decimal = decimal
+        # Where semicolons separate, commas are decimal. Elsewhere, 1,234 alone could be either.
+        self._commas_are_plain = separator == ";"
+        self._doubt: ValueError | None = None
+
+    def convert(self, cells: Sequence[str], refuse: Callable[[int, str], ValueError]) -> np.ndarray:
+        """The cells as finite float64 numbers."""
+        text = "\0".join(cells)
+        if self._decimal is None and ("," in text or "." in text):
+            self._decimal = next(c for c in text if c in ".,")
+            if self._decimal == "," and not self._commas_are_plain:
+                index = next(i for i, cell in enumerate(cells) if "," in cell)
+                self._doubt = refuse(index, "could have a decimal comma or a thousands separator")
+        if self._doubt and any("," in cell and not _GROUPED.fullmatch(cell) for cell in cells):
+            self._doubt = None
+        foreign = "." if self._decimal == "," else ","
+        plain = text.replace(",", ".").split("\0") if self._decimal == "," else cells
+        try:
+            if foreign not in text and "_" not in text and len(plain) == len(cells):
+                values = np.fromiter(map(float, plain), np.float64, len(cells))
+                if np.isfinite(values).all():
+                    return values
+        except ValueError:
+            pass
+        faults = ((i, self._fault(cell, foreign)) for i, cell in enumerate(cells))
+        raise refuse(*next((i, why) for i, why in faults if why))
+
+    def finish(self) -> None:
+        """Raise if the file never showed what its commas mean."""
+        if self._doubt:
+            raise ValueError(f"{self._doubt}; for decimal commas, say --decimal ,")
+
+    def _fault(self, cell: str, foreign: str) -> str:
+        if not cell.strip():
+            return "is empty"
+        try:
+            value = float(cell.replace(",", ".").replace("_", "x"))
+        except ValueError:
+            return "is not a number"
+        if foreign in cell:
+            return f"has a '{foreign}', but the file's decimal mark is '{self._decimal}'"
+        return "" if np.isfinite(value) else "is not finite"

@@ -1,0 +1,102 @@
+"""Pictures of gradient checks and studies."""
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from nnlab.checking.flow import GradientFlow
+from nnlab.checking.precision import PrecisionStudy
+from nnlab.checking.report import Report
+from nnlab.checking.taylor import TaylorTest
+from nnlab.plot.canvas import COLOURS, axes, literal, styles
+
+_EXACT = 1e-17  # where an error of 0 is drawn on a log scale
+
+
+def _name_layers(ax: Axes, names: list[str]) -> None:
+    ax.set_xticks(range(len(names)), names, rotation=45 if len(names) > 6 else 0)
+
+
+def gradient_flow(flow: GradientFlow, ax: Axes | None = None) -> Axes:
+    """The size of δ and of the gradient in each layer that has parameters."""
+    ax = axes(ax, xlabel="layer, from input to output", ylabel="norm", yscale="log")
+    rows, style = [row for row in flow.rows if row.grad_norm is not None], styles()
+    ax.plot([row.delta_norm for row in rows], label="‖δ‖ of an example", **next(style))
+    ax.plot(np.array([row.grad_norm for row in rows]), label="‖gradient‖", **next(style))
+    _name_layers(ax, [row.layer for row in rows])
+    ax.legend()
+    return ax
+
+
+def check_report(report: Report, ax: Axes | None = None) -> Axes:
+    """Each row's relative error, beside the smallest error that it would have caught."""
+    rows = list(report.rows)
+    label = f"relative error (0 is drawn at {_EXACT:g})"
+    ax = axes(
+        ax, 1.8 + 0.25 * len(rows), xlabel=label, xscale="log", title=f"verdict: {report.verdict}"
+    )
+    places = np.arange(len(rows))
+    ax.plot(
+        [row.sensitivity or np.nan for row in rows],
+        places,
+        "|",
+        color="0.3",
+        markersize=12,
+        label="would catch",
+    )
+    errors = np.array([max(row.error, _EXACT) if np.isfinite(row.error) else 1 for row in rows])
+    for verdict, marker, colour in zip(
+        ("pass", "fail", "inconclusive"), "oXs", COLOURS, strict=False
+    ):
+        if (chosen := np.array([row.verdict == verdict for row in rows])).any():
+            ax.plot(
+                errors[chosen], places[chosen], marker, color=colour, markersize=8, label=verdict
+            )
+    ax.set_yticks(places, [literal(row.name or "params") for row in rows])
+    ax.set(ylim=(len(rows) - 0.5, -0.5), xlim=(_EXACT / 5, 5))
+    ax.grid(axis="y", color="0.92")
+    ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    return ax
+
+
+def taylor_test(test: TaylorTest, ax: Axes | None = None) -> Axes:
+    """The Taylor remainder against the step. A right gradient makes it fall as h²."""
+    title = f"observed order {test.order:.2f}"
+    ax = axes(ax, xlabel="step h", ylabel="size", xscale="log", yscale="log", title=title)
+    steps, style = np.array([row.step for row in test.rows]), styles()
+    ax.plot(steps, [row.change or np.nan for row in test.rows], label="change in f", **next(style))
+    remainders = np.array([row.remainder or np.nan for row in test.rows])
+    ax.plot(steps, remainders, label="remainder after the gradient's term", **next(style))
+    ax.plot(steps[:14], remainders[0] * (steps[:14] / steps[0]) ** 2, ":", color="0.3", label="h²")
+    ax.legend()
+    return ax
+
+
+def step_error(test: TaylorTest, ax: Axes | None = None) -> Axes:
+    """The error of finite differences by step: rounding on the left, truncation on the right."""
+    ax = axes(
+        ax, xlabel="step h", ylabel="|difference quotient − gradient|", xscale="log", yscale="log"
+    )
+    steps, style = [row.step for row in test.rows], styles()
+    one_sided = [row.remainder / row.step or np.nan for row in test.rows]
+    ax.plot(steps, one_sided, label="one-sided", **next(style))
+    ax.plot(
+        steps, [row.central_error or np.nan for row in test.rows], label="central", **next(style)
+    )
+    ax.legend()
+    return ax
+
+
+def precision_study(study: PrecisionStudy, ax: Axes | None = None) -> Axes:
+    """Each layer's gradient error by precision. Backprop has the markers, autodiff the dots."""
+    ax = axes(ax, xlabel="layer", ylabel="relative error against float64", yscale="log")
+    for label, style in zip(dict.fromkeys(row.label for row in study.rows), styles(), strict=False):
+        by_hand, by_autodiff = (
+            [row.error for row in study.rows if (row.label, row.method) == (label, method)]
+            for method in ("backprop", "autodiff")
+        )
+        ax.plot(by_hand, label=label, **style)
+        ax.plot(by_autodiff, ":", color=style["color"])
+    ax.plot([], ":", color="0.3", label="the same by autodiff")
+    _name_layers(ax, list(dict.fromkeys(row.layer for row in study.rows)))
+    ax.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")
+    return ax

@@ -1,0 +1,67 @@
+"""Pictures of a benchmark run, from `nnlab.bench.run` or its JSON."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from nnlab.plot.canvas import axes, figure, styles
+
+_SWEEPS = ("width", "depth", "batch", "members", "devices")
+
+
+def roofline(results: dict[str, Any], ax: Axes | None = None) -> Axes:
+    """Each float32 case on one device, under the measured ceilings of memory and of matmuls."""
+    ax = axes(
+        ax, xlabel="FLOP for each byte that must move", ylabel="FLOP/s", xscale="log", yscale="log"
+    )
+    rows = [
+        r
+        for r in results["rows"]
+        if r["seconds"] and (r["precision"], r["devices"]) == ("float32", 1)
+    ]
+    for model, style in zip(dict.fromkeys(row["model"] for row in rows), styles(), strict=False):
+        points = [
+            (r["flops"] / r["bytes"], r["flops_per_second"]) for r in rows if r["model"] == model
+        ]
+        ax.plot(*np.transpose(points), linestyle="", markersize=5, label=model, **style)
+    ceilings, intensity = results["ceilings"], np.geomspace(*ax.get_xlim(), 200)
+    roof = np.minimum(
+        ceilings["flops_per_second"]["float32"], ceilings["bytes_per_second"] * intensity
+    )
+    ax.plot(intensity, roof, color="0.3", label="measured roof")
+    ax.set_title(results["device"]["kind"])
+    ax.legend()
+    return ax
+
+
+def scaling(results: dict[str, Any], fig: Figure | None = None) -> Figure:
+    """Examples a second along each sweep that has more than one point."""
+    timed = [row for row in results["rows"] if row["seconds"]]
+    sweeps = [s for s in _SWEEPS if len({r[s] for r in timed if r["sweep"] == s}) > 1]
+    fig = figure(fig, 0.6 + 3 * max(1, len(sweeps)), 3.4)
+    for ax, sweep in zip(
+        fig.subplots(1, max(1, len(sweeps)), squeeze=False)[0], sweeps, strict=False
+    ):
+        axes(ax, xlabel=sweep, ylabel="examples a second", xscale="log", yscale="log")
+        rows = [row for row in timed if row["sweep"] == sweep]
+        for work, style in zip(dict.fromkeys(row["work"] for row in rows), styles(), strict=False):
+            points = [
+                (row[sweep], row["examples_per_second"]) for row in rows if row["work"] == work
+            ]
+            ax.plot(*np.transpose(points), label=work, **style)
+        sizes = sorted({row[sweep] for row in rows})
+        ax.set_xticks(sizes, list(map(str, sizes)))
+        ax.set_xticks([], minor=True)
+        ax.legend()
+    return fig
+
+
+def benchmark(results: dict[str, Any], fig: Figure | None = None) -> Figure:
+    """The roofline above the scaling curves."""
+    fig = figure(fig, 12, 7.5)
+    above, below = fig.subfigures(2, height_ratios=(4, 3.4))
+    roofline(results, above.subplots())
+    scaling(results, below)
+    return fig

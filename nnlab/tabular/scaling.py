@@ -1,0 +1,39 @@
+"""Standardising columns."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nnlab.arrays import row_blocks
+
+
+class Scaling(NamedTuple):
+    """Each column's mean and spread, in float64."""
+
+    mean: np.ndarray
+    scale: np.ndarray
+
+    def apply(self, x: np.ndarray) -> np.ndarray:
+        """(x − mean) / scale. It is rounded to float32 last, so a large mean costs no digits."""
+        result = np.empty(x.shape, np.float32)
+        with np.errstate(over="ignore"):  # an infinity is refused later, with its place
+            for rows in row_blocks(x):
+                result[rows] = (x[rows] - self.mean) / self.scale
+        return result
+
+    def undo(self, z: np.ndarray) -> np.ndarray:
+        return np.asarray(z) * self.scale + self.mean
+
+
+def unscaled(columns: int) -> Scaling:
+    return Scaling(np.zeros(columns), np.ones(columns))
+
+
+def standardising(x: np.ndarray) -> Scaling:
+    """To mean 0 and variance 1. A constant column is scaled by 1."""
+    low, high = x.min(0).astype(np.float64), x.max(0).astype(np.float64)
+    # In units of the range, a constant column is exactly 0 and no square overflows.
+    unit = np.where(high > low, high - low, 1)
+    mean = sum(((x[rows] - low) / unit).sum(0) for rows in row_blocks(x)) / len(x)
+    squares = sum((((x[rows] - low) / unit - mean) ** 2).sum(0) for rows in row_blocks(x))
+    return Scaling(low + mean * unit, np.where(high > low, np.sqrt(squares / len(x)) * unit, 1))

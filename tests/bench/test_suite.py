@@ -1,0 +1,70 @@
+import copy
+import json
+
+import matplotlib.pyplot as plt
+import pytest
+
+import nnlab
+from nnlab.bench import Case, suite, timing
+from nnlab.bench.cases import default_cases
+from nnlab.cli import main
+
+SMALL = {"width": 8, "batch": 4, "depth": 1}
+CASES = [
+    *(Case(work=work, **SMALL) for work in ("forward", "backprop", "autodiff", "step", "fit")),
+    Case(mode="eager", **SMALL),
+    Case("autoencoder", "fit", "vmap", members=2, sweep="members", **SMALL),
+    Case("conv", mode="vmap", members=3, sweep="members", **SMALL),
+    Case(precision="bfloat16", **SMALL),
+    Case("pca", "fit", **SMALL),
+    Case(width=1 << 20),
+]
+
+
+@pytest.fixture(scope="module")
+def results():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(timing, "memory_limit", lambda: 1 << 24)  # which keeps the ceilings small
+        return json.loads(json.dumps(nnlab.bench.run(quick=True, cases=CASES), allow_nan=False))
+
+
+def test_rows_are_measured_and_checked(results, tmp_path, capsys):
+    *timed, too_large = results["rows"]
+    assert (too_large["status"], too_large["seconds"]) == ("out of memory", None)
+    for row in timed:
+        assert row["status"] == "ok"
+        assert row["flops_per_second"] * row["seconds"] == pytest.approx(row["flops"])
+        if row["work"] == "forward" or row["model"] == "pca":
+            assert row["gradient_error"] is None
+        else:
+            low, high = (1e-4, 0.05) if row["precision"] == "bfloat16" else (1e-9, 1e-5)
+            assert low < row["gradient_error"] < high
+    assert timed[0]["flops"] == 2 * 4 * (8 * 8 + 8 * 10)
+    assert "out of memory" in nnlab.bench.table(results)
+    assert len(nnlab.plot.benchmark(results).axes) == 2
+    plt.close("all")
+
+    other = copy.deepcopy(results)
+    other["rows"][0]["seconds"] *= 1000
+    for name, run in (("a", results), ("b", other)):
+        (tmp_path / name).write_text(json.dumps(run))
+    assert main(["bench", "compare", str(tmp_path / "a"), str(tmp_path / "b"), "--json"]) == 0
+    slower, same, *_, absent = json.loads(capsys.readouterr().out)["rows"]
+    assert (slower["speedup"], slower["within_noise"]) == (pytest.approx(0.001), False)
+    assert (same["speedup"], same["within_noise"], absent["speedup"]) == (1, True, None)
+    assert "b is slower" in nnlab.bench.table(nnlab.bench.compare(results, other))
+
+
+def test_a_fast_wrong_gradient_shows(monkeypatch):
+    monkeypatch.setattr(nnlab.Tanh, "derivative", lambda self, s, x: 2 * (1 - x * x))
+    ceilings = {"flops_per_second": {"float32": 1e9}, "bytes_per_second": 1e9}
+    row = suite._measure(Case(work="step", **SMALL), ceilings, 0)
+    assert row["gradient_error"] == pytest.approx(1, abs=1e-3)
+
+
+def test_sizes_grow_with_the_device():
+    def largest(peak):
+        return max(case.cost()[1] for case in default_cases(peak, quick=False))
+
+    assert largest(2e11) < 1e9
+    assert largest(5e13) > 3e10
