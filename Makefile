@@ -1,13 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test lint
+.PHONY: demo test lint notebooks
 
 demo: $(VENV)/.runtime
 	$(VENV)/bin/nnlab train
 
 test: $(VENV)/.dev
 	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4
+
+notebooks: $(VENV)/.dev
+	$(VENV)/bin/python -m pytest -q -m notebooks tests/test_notebooks.py
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .

@@ -1,4 +1,4 @@
-"""Warm `fit` against PyTorch, scikit-learn and a plain jitted `jax.grad` scan.
+"""Warm `fit` against PyTorch, scikit-learn, Equinox and a plain jitted `jax.grad` scan.
 
     python benchmarks/training_speed.py [--rounds 7] [--peers scan torch sklearn]
 
@@ -8,6 +8,8 @@ turns, and a ratio is the median over the rounds of the peer's time over nnlab's
 """
 
 import argparse
+import functools
+import itertools
 import statistics
 import time
 import warnings
@@ -86,15 +88,22 @@ def with_scan(
     return lambda: jax.block_until_ready(train(params, x, y))
 
 
-def with_torch(case: Case, x: np.ndarray, y: np.ndarray, model: Any = None) -> Callable[[], Any]:
+def with_torch(
+    case: Case, x: np.ndarray, y: np.ndarray, model: Any = None, compiled: bool = False
+) -> Callable[[], Any]:
     """Indexes tensors directly, which is much faster than a DataLoader."""
     import torch
 
     layers = []
-    for fan_in, fan_out in zip(case.sizes, case.sizes[1:], strict=False):
+    for fan_in, fan_out in itertools.pairwise(case.sizes):
         layers += [torch.nn.Linear(fan_in, fan_out), torch.nn.ReLU()]
     model = model or torch.nn.Sequential(*layers[:-1])
     start = {name: value.clone() for name, value in model.state_dict().items()}
+
+    def loss(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.cross_entropy(model(x), y)
+
+    loss_of = torch.compile(loss, dynamic=False) if compiled else loss
 
     def train() -> None:
         model.load_state_dict(start)
@@ -103,7 +112,7 @@ def with_torch(case: Case, x: np.ndarray, y: np.ndarray, model: Any = None) -> C
         for _ in range(case.epochs):
             for rows in torch.randperm(len(x)).split(case.batch):
                 adam.zero_grad()
-                torch.nn.functional.cross_entropy(model(inputs[rows]), labels[rows]).backward()
+                loss_of(inputs[rows], labels[rows]).backward()
                 adam.step()
 
     return train
@@ -125,7 +134,41 @@ def with_sklearn(case: Case, x: np.ndarray, y: np.ndarray) -> Callable[[], Any]:
     return lambda: model.fit(x, y)
 
 
-PEERS = {"torch": with_torch, "sklearn": with_sklearn, "scan": with_scan}
+def with_equinox(case: Case, x: np.ndarray, y: np.ndarray) -> Callable[[], Any]:
+    """The usual form: a jitted step in a Python loop, here with its buffers donated."""
+    import equinox
+
+    keys, adam = jax.random.split(jax.random.key(0), len(case.sizes)), optax.adam(1e-3)
+
+    def loss(layers: list, x: jax.Array, y: jax.Array) -> jax.Array:
+        for layer in layers[:-1]:
+            x = jax.nn.relu(jax.vmap(layer)(x))
+        return optax.softmax_cross_entropy_with_integer_labels(jax.vmap(layers[-1])(x), y).mean()
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(layers: list, state: Any, x: jax.Array, y: jax.Array) -> Any:
+        updates, state = adam.update(equinox.filter_grad(loss)(layers, x, y), state)
+        return equinox.apply_updates(layers, updates), state
+
+    def train() -> Any:
+        shapes = zip(itertools.pairwise(case.sizes), keys, strict=False)
+        layers, rng = [equinox.nn.Linear(*s, key=k) for s, k in shapes], np.random.default_rng(0)
+        state = adam.init(layers)
+        for _ in range(case.epochs):
+            for rows in rng.permutation(len(x)).reshape(-1, case.batch):
+                layers, state = step(layers, state, x[rows], y[rows])
+        return jax.block_until_ready(layers)
+
+    return train
+
+
+PEERS = {
+    "torch": with_torch,
+    "torch.compile": functools.partial(with_torch, compiled=True),
+    "sklearn": with_sklearn,
+    "equinox": with_equinox,
+    "scan": with_scan,
+}
 
 
 def seconds(run: Callable[[], Any]) -> float:
@@ -157,9 +200,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--cases", nargs="*", type=int, default=range(len(CASES)), help="from 0")
+    parser.add_argument("--epochs", type=int, help="in place of each case's own")
     args = parser.parse_args()
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}")
-    for case in CASES:
+    for case in (CASES[i]._replace(epochs=args.epochs or CASES[i].epochs) for i in args.cases):
         print(
             "-".join(map(str, case.sizes)), f"batch {case.batch}, {case.epochs} × {case.rows} rows"
         )

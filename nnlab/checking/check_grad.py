@@ -10,7 +10,7 @@ import numpy as np
 
 from nnlab.checking import diagnosis
 from nnlab.checking.diagnosis import Mismatch, first_not_finite, relative_error
-from nnlab.checking.probes import DOUBTS, Opinion, Probes, nearby, norm, ratio
+from nnlab.checking.probes import DOUBTS, Opinion, Probes, nearby, ratio
 from nnlab.checking.programs import full_precision
 from nnlab.checking.report import Report, Verdict
 from nnlab.checking.subject import Leaves, Subject, eps_of
@@ -247,7 +247,7 @@ def _by_bare_autodiff(
         return passed if relative <= probes.limit else None
     if miss <= tolerance + bare.hidden_rounding and probes.opinion(claimed).says != "disagrees":
         return None
-    sensitivity = 2 * ratio(tolerance, max(_largest(reference), norm(claimed)))
+    sensitivity = 2 * ratio(tolerance, _largest(reference) or _largest(claimed))
     mismatch = diagnosis.against_array(claimed, reference, probes.point)
     return _failed(name, claimed, BARE_AUTODIFF, sensitivity, mismatch)
 

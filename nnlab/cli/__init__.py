@@ -1,6 +1,7 @@
 """The `nnlab` command: argument parsing and printing."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -24,6 +25,8 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A mistake gets one line on standard error."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # reports hold δ, and CSV holds users' labels
+        sys.stdout.reconfigure(encoding="utf-8")
     parser = _Parser(prog="nnlab", description=nnlab.__doc__)
     parser.add_argument("--version", action="version", version=f"nnlab {nnlab.__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-_GROUPED = re.compile(r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*")
+_GROUPED = re.compile(r"\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*")
 
 
 class Numbers:
@@ -13,8 +13,9 @@ class Numbers:
 
     def __init__(self, separator: str, decimal: str | None) -> None:
         self._decimal = decimal
-        # Where semicolons separate, commas are decimal. Elsewhere, 1,234 alone could be either.
-        self._commas_are_plain = separator == ";"
+        # Where semicolons separate, a comma is decimal and 1.234 could be either; elsewhere a point
+        # is decimal and 1,234 could be either.
+        self._unusual = "." if separator == ";" else ","
         self._doubt: ValueError | None = None
 
     def convert(self, cells: Sequence[str], refuse: Callable[[int, str], ValueError]) -> np.ndarray:
@@ -22,10 +23,10 @@ class Numbers:
         text = "\0".join(cells)
         if self._decimal is None and ("," in text or "." in text):
             self._decimal = next(c for c in text if c in ".,")
-            if self._decimal == "," and not self._commas_are_plain:
-                index = next(i for i, cell in enumerate(cells) if "," in cell)
-                self._doubt = refuse(index, "could have a decimal comma or a thousands separator")
-        if self._doubt and any("," in cell and not _GROUPED.fullmatch(cell) for cell in cells):
+            if self._decimal == self._unusual:
+                index = next(i for i, cell in enumerate(cells) if self._unusual in cell)
+                self._doubt = refuse(index, "could have a decimal mark or a thousands separator")
+        if self._doubt and any(self._unusual in c and not _GROUPED.fullmatch(c) for c in cells):
             self._doubt = None
         foreign = "." if self._decimal == "," else ","
         plain = text.replace(",", ".").split("\0") if self._decimal == "," else cells
@@ -40,9 +41,9 @@ class Numbers:
         raise refuse(*next((i, why) for i, why in faults if why))
 
     def finish(self) -> None:
-        """Raise if the file never showed what its commas mean."""
+        """Raise if the file never showed what its marks mean."""
         if self._doubt:
-            raise ValueError(f"{self._doubt}; for decimal commas, say --decimal ,")
+            raise ValueError(f"{self._doubt}; if it is decimal, say --decimal {self._unusual}")
 
     def _fault(self, cell: str, foreign: str) -> str:
         if not cell.strip():

@@ -36,7 +36,7 @@ def read(path: Path, file: Any, header: int | bool | None) -> Layout:
     file.seek(MAX_BYTES)
     refuse_past_limit(path, MAX_BYTES + len(file.read(1)))
     file.seek(0)
-    lines = _lines(path, io.TextIOWrapper(file, "utf-8-sig", newline=""))
+    lines = _lines(path, file)
     head: list[str] = []
     filled: list[str] = []
     for line in lines:
@@ -51,7 +51,7 @@ def read(path: Path, file: Any, header: int | bool | None) -> Layout:
         raise ValueError(f"{path} has no rows")
     width = _typical([len(cells) for _, cells in sample])
     if header is None:
-        names, first = _find_header(path, sample, width)
+        names, first = _find_header(path, sample, width, separator)
     else:
         names = next((cells for line, cells in sample if line == header), None)
         if header and names is None:
@@ -71,12 +71,13 @@ def is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell.strip()) is not None
 
 
-def _lines(path: Path, text: io.TextIOWrapper) -> Iterator[str]:
+def _lines(path: Path, file: Any) -> Iterator[str]:
     try:
-        while line := text.readline(MAX_LINE + 1):
-            if len(line) > MAX_LINE:
-                raise ValueError(f"{path} has a line longer than the limit of {MAX_LINE:,}")
-            yield line
+        with io.TextIOWrapper(file, "utf-8-sig", newline="") as text:
+            while line := text.readline(MAX_LINE + 1):
+                if len(line) > MAX_LINE:
+                    raise ValueError(f"{path} has a line longer than the limit of {MAX_LINE:,}")
+                yield line
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from error
 
@@ -125,7 +126,9 @@ def _without_hash(cells: list[str], width: int) -> list[str]:
     return [cells[0].removeprefix("# "), *cells[1:]]
 
 
-def _find_header(path: Path, sample: list[Row], width: int) -> tuple[list[str] | None, int]:
+def _find_header(
+    path: Path, sample: list[Row], width: int, separator: str
+) -> tuple[list[str] | None, int]:
     """The header's cells if there is one, and the index of the first row of data.
 
     Data starts at the first row that has numbers where the table has them. In doubt a row counts
@@ -143,7 +146,10 @@ def _find_header(path: Path, sample: list[Row], width: int) -> tuple[list[str] |
 
     first = next((i for i, (_, cells) in enumerate(sample) if is_data(cells)), len(sample))
     above = [_without_hash(cells, width) for _, cells in sample[:first]]
+    # A header is wider than its rows if the last columns are mostly empty.
+    fits = range(width, width + 1 if separator == " " else MAX_COLUMNS)
     full = [i for i, cells in enumerate(above) if len(cells) == width]
+    full = full or [i for i, cells in enumerate(above) if len(cells) in fits][-1:]
     if len(full) > 1 and sample[full[0]][0] + 1 < sample[full[1]][0]:
         full = full[1:]  # a blank line sets a title off
     if full:

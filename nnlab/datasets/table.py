@@ -151,7 +151,8 @@ def _from_text(
             "mend it" if j == target else f"mend it, or leave the column out with --drop {name!r}"
         )
         if line == lines[0] and why == "is not a number":
-            remedy += f". If this line is the header, say --header {line}"
+            remedy += ". If this column is the target, say --target; "
+            remedy += f"if this line is the header, --header {line}"
         shown = repr(cell[:40]) if cell.strip() else "the cell"
         return ValueError(f"{path}, line {line}, column {name!r}: {shown} {why}; {remedy}")
 

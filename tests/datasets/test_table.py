@@ -77,6 +77,7 @@ def test_gzip_and_choosing_columns(read):
         ("height,kind\n" + BODY, "line 1: 2 names above rows of 3"),
         ("a;b\n1,5;x\n1.234;y", "line 3.*decimal mark is ','"),
         ("a\tb\n1,234\tx\n12,345\ty", "line 2.*thousands separator.*--decimal"),
+        ("a;b\n1.234;x\n12;y", "line 2.*thousands separator"),
         ("0,1,2,y\n4,5,6,a", "--header 1 or --header none"),
         ("a,y\n1,2\n3,nan", "line 3, column 'y'"),
         ("a,b\n", "no rows"),
