@@ -155,3 +155,10 @@ def named_leaves(tree: Any) -> dict[str, Any]:
         jax.tree_util.keystr(path, simple=True, separator="."): leaf
         for path, leaf in jax.tree.leaves_with_path(tree)
     }
+
+
+def check_column_order(name: str, table: Any, first: Any) -> None:
+    """Columns are taken by position, so two tables must not have the same ones in another order."""
+    ours, theirs = (list(getattr(each, "columns", ())) for each in (table, first))
+    if ours != theirs and set(ours) == set(theirs):
+        raise ValueError(f"{name} has the columns {ours}, not {theirs}; put them in the same order")

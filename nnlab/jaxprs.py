@@ -27,6 +27,9 @@ def rewritten(value: Any, change: Callable[[JaxprEqn], JaxprEqn]) -> Any:
 
 def as_call(eqn: JaxprEqn, body: Any) -> JaxprEqn:
     """`eqn`, computing the closed jaxpr `body` instead."""
+    # A custom rule's names for its arguments include the static ones, which a call would trip on.
+    nameless = body.jaxpr.replace(debug_info=body.jaxpr.debug_info.with_unknown_names())
+    body = body.replace(jaxpr=nameless)
     return eqn.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": body})
 
 

@@ -125,13 +125,13 @@ class Objective:
         self, params: Params, x: Any, y: Any, key: jax.Array | None = None
     ) -> Params:
         """Each example's ∂e/∂params, on a leading axis, by backprop and without the penalty."""
-        return per_example.gradients(self.net, *self._sweeps(*self.check_inputs(params, x, y), key))
+        return per_example.gradients(self.net, self.loss, *self.check_inputs(params, x, y), key)
 
     def per_example_grad_norms(
         self, params: Params, x: Any, y: Any, key: jax.Array | None = None
     ) -> jax.Array:
         """The norms of `per_example_grads`, (N,). Dense layers never form those gradients."""
-        return self._grad_norms(*self.check_inputs(params, x, y), key)
+        return per_example.norms(self.net, self.loss, *self.check_inputs(params, x, y), key)
 
     def check_inputs(self, params: Params, x: Any, y: Any) -> tuple[Params, jax.Array, jax.Array]:
         """The parameters and the data as checked JAX arrays in the parameters' dtype."""
@@ -151,19 +151,6 @@ class Objective:
         if not len(inputs):
             raise ValueError("x and y have no rows; give at least one example")
         return inputs, targets
-
-    def _sweeps(
-        self, params: Params, x: jax.Array, y: jax.Array, key: jax.Array | None
-    ) -> tuple[Params, list[per_example.Sweep]]:
-        _, outputs, deltas, _ = self._backprop(params, x, y, key)
-        return params, list(per_example.sweeps(self.net, x, key, outputs, deltas))
-
-    @jax.jit  # which drops the batch's gradients, since nothing reads them
-    def _grad_norms(
-        self, params: Params, x: jax.Array, y: jax.Array, key: jax.Array | None
-    ) -> jax.Array:
-        squares = per_example.squared_norms(self.net, *self._sweeps(params, x, y, key))
-        return jnp.sqrt(jnp.zeros(len(x), x.dtype) + squares)
 
     def _value(self, params: Params, outputs: dict[str, jax.Array], y: jax.Array) -> jax.Array:
         value = self.loss.value(outputs[self.net.names[-1]], y).mean()

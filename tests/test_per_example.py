@@ -16,12 +16,22 @@ class NoisyGain(Gain):
         return super().forward(params, x + noise, key)
 
 
+class Centring(nnlab.Layer):
+    def forward(self, params, x, key):
+        return x - x.mean(0, keepdims=True), None
+
+    def backward(self, params, cache, delta):
+        return {}, delta - delta.mean(0, keepdims=True)
+
+
 @pytest.mark.parametrize(
     ("layers", "shape", "ties"),
     [
         ([nnlab.Dense(5), nnlab.ReLU(), nnlab.Dropout(0.5), nnlab.Dense(3, bias=False)], 4, ()),
         ([nnlab.Dense(2), nnlab.Tanh(), nnlab.Dense(4)], 4, [("dense2", "dense1")]),
         ([nnlab.Dense(3), Gain(), NoisyGain()], 4, ()),
+        ([nnlab.Dense(3, bias=False), Centring(), nnlab.Dense(3)], 4, ()),
+        ([nnlab.Conv2D(2, 2), nnlab.Flatten(), nnlab.Dense(3)], (3, 3, 1), ()),
         ([nnlab.Dense(3)], (2, 4), ()),
     ],
 )

@@ -1,6 +1,7 @@
 """A case as a call that is ready to time, with the means to check what it computes."""
 
 import functools
+import math
 import time
 import tracemalloc
 from collections.abc import Callable
@@ -54,8 +55,12 @@ def build(case: Case, peak: float) -> Workload:
     def mapped(function: Callable[..., Any], shared: int = 2) -> Callable[..., Any]:
         return jax.vmap(function, (0, *[None] * shared)) if stacked else function
 
-    keys = jax.random.split(jax.random.key(0), case.members)
-    params = jax.jit(mapped(objective.net.init, 0))(keys if stacked else keys[0])
+    def drawn(spec: jax.ShapeDtypeStruct) -> jax.Array:
+        """In NumPy, which spares each case a compilation."""
+        values = rng.standard_normal((case.members,) * stacked + spec.shape, np.float32)
+        return jax.device_put(values / math.sqrt(math.prod(spec.shape[:-1]) if spec.ndim > 1 else 100))
+
+    params = jax.tree.map(drawn, objective.net.shapes)
     start = (
         mapped(functools.partial(init_state, optimizer=_ADAM), 0)(params)
         if case.work in ("step", "fit")

@@ -10,10 +10,9 @@ import numpy as np
 
 from nnlab.checking import diagnosis
 from nnlab.checking.diagnosis import Mismatch, first_not_finite, relative_error
-from nnlab.checking.probes import DOUBTS, Opinion, Probes, nearby, ratio
-from nnlab.checking.programs import full_precision
+from nnlab.checking.probes import DOUBTS, Probes, nearby, ratio
 from nnlab.checking.report import Report, Verdict
-from nnlab.checking.subject import Leaves, Subject, eps_of
+from nnlab.checking.subject import Leaves, Subject, eps_of, examined, pinned_notes
 
 BARE_AUTODIFF, DIFFERENCES = "bare autodiff", "differences"
 _OTHER_DELTA = -1.75  # exact in every float type
@@ -70,30 +69,11 @@ def check_grad(
     >>> report.rows[0].mismatch.cause
     'a constant factor of 0.5 (a ½, or the 2 from a square)'
     """
-    for name, function in (("f", f), ("grad", f if grad is None else grad)):
-        if not callable(function):
-            raise ValueError(
-                f"{name} must be a function of params, got a {type(function).__name__}"
-            )
-    with full_precision() as callers_x64:
-        try:
-            subject = Subject(f, params, grad, widen=True)
-            trial = subject.gradient()
-        except Exception:  # f may insist on the given dtype; a true error shows again here
-            with jax.enable_x64(callers_x64):
-                subject = Subject(f, params, grad, widen=False)
-                return _report(subject, _check(subject, subject.gradient(), grad is None))
-        rows = _check(subject, trial, grad is None)
-        if any(dtype != np.float64 for dtype in subject.given):
-            with jax.enable_x64(callers_x64):
-                rows = _finite_as_given(subject, rows)
-        return _report(subject, rows)
-
-
-def _report(subject: Subject, rows: list[LeafCheck]) -> GradReport:
-    precision = str(subject.precision)
-    pinned = f"The function pins {precision}, so it was judged at that precision."
-    return GradReport(rows, [] if precision == "float64" else [pinned], precision)
+    with examined(f, params, grad) as (subject, trial):
+        rows = _check(subject, trial, by_jax=grad is None)
+        if subject.is_widened:
+            rows = _finite_as_given(subject, rows)
+    return GradReport(rows, pinned_notes(subject.precision), str(subject.precision))
 
 
 def _finite_as_given(subject: Subject, rows: list[LeafCheck]) -> list[LeafCheck]:
@@ -196,18 +176,11 @@ def _largest(array: np.ndarray) -> float:
 
 
 def _judge(subject: Subject, trial: Leaves, by_jax: bool) -> list[LeafCheck]:
-    eps = eps_of(subject.precision)
     # With no rule to set aside, JAX's gradient is bare autodiff, and cannot vouch for itself.
     independent = not by_jax or (subject.program is not None and subject.program.has_rules)
     gradient = subject.bare_gradient(subject.point) if independent else None
     bare = None if gradient is None else _BareAutodiff(subject, gradient)
-    probes_of, rows, flat = subject.probes(), [], []
-    shaken = functools.cache(lambda: subject.gradient(at=nearby(subject.point, 1e3 * eps)))
-
-    def is_noise(i: int) -> bool:
-        """Whether the claim is a 0 left over from terms that cancel, as a softmax's shift is."""
-        return relative_error(trial[i], shaken()[i]) > 0.1
-
+    probes_of, rows, idle = subject.probes(), [], []
     for i, (name, claimed) in enumerate(zip(subject.names, trial, strict=True)):
         if claimed.shape != subject.point[i].shape:
             reason = f"the gradient has shape {claimed.shape}, not {subject.point[i].shape}"
@@ -220,16 +193,37 @@ def _judge(subject: Subject, trial: Leaves, by_jax: bool) -> list[LeafCheck]:
             probes = probes_of(i)
             row = _by_bare_autodiff(name, claimed, probes, bare, i) if bare else None
             if row is None:
-                opinion = probes.opinion(claimed)
-                row = _by_differences(name, claimed, probes, opinion)
-                if opinion.says == "flat" or (opinion.says == "rounding" and is_noise(i)):
-                    flat.append(i)
+                row = _by_differences(name, claimed, probes)
+                if row.reason in (DOUBTS["flat"], DOUBTS["rounding"]):
+                    idle += [i] * _is_idle(subject, i, claimed)
             rows.append(row)
-    # A leaf that moves nothing is unused, unless the function is too coarse to show any move.
+    # With nothing else to show for it, a function that does not move may just be too coarse.
     if any(row.verdict == "pass" for row in rows) or not any(y.any() for y in subject.outputs):
-        for i in flat:
+        for i in idle:
             rows[i] = LeafCheck(rows[i].name, rows[i].size, "pass", "", DIFFERENCES, 0.0, 0.0)
     return rows
+
+
+def _is_idle(subject: Subject, i: int, claimed: np.ndarray) -> bool:
+    """Whether a leaf that moves nothing is unused or cancels out, as the claim says it does."""
+    shaken = nearby(subject.point, 1e3 * eps_of(subject.precision))
+
+    def is_zero(gradient: np.ndarray, again: np.ndarray) -> bool:
+        """Exactly, or as the noise that is left when terms cancel, as a softmax's shift does."""
+        return not gradient.any() or relative_error(gradient, again) > 0.1
+
+    if not is_zero(claimed, subject.gradient(at=shaken)[i]):
+        return False
+    bare, again = map(subject.bare_gradient, (subject.point, shaken))
+    if bare and again:
+        return is_zero(bare[i], again[i])
+    if claimed.any() or not any(y.any() for y in subject.outputs):
+        return True
+    poisoned = [leaf * np.nan if j == i else leaf for j, leaf in enumerate(subject.point)]
+    try:
+        return all(map(np.array_equal, subject.evaluate(poisoned), subject.outputs))
+    except (ArithmeticError, ValueError):  # the function looked at the NaN, so it uses the leaf
+        return False
 
 
 def _by_bare_autodiff(
@@ -252,9 +246,19 @@ def _by_bare_autodiff(
     return _failed(name, claimed, BARE_AUTODIFF, sensitivity, mismatch)
 
 
-def _by_differences(name: str, claimed: np.ndarray, probes: Probes, opinion: Opinion) -> LeafCheck:
+def _by_differences(name: str, claimed: np.ndarray, probes: Probes) -> LeafCheck:
+    opinion, units = probes.opinion(claimed), np.ones_like(claimed)
+    if opinion.says == "not finite":  # steps of one size can carry a tiny element out of bounds
+        probes, units = probes.relative()
+        opinion = probes.opinion(claimed * units)
     if opinion.says == "disagrees":
-        mismatch = diagnosis.against_slopes(claimed, probes, opinion.step, is_parameter=True)
+        found = diagnosis.against_slopes(
+            claimed * units, probes, opinion.step, bool((units == 1).all())
+        )
+        unit = float(units[found.index])
+        mismatch = dataclasses.replace(
+            found, value=found.value / unit, expected=found.expected / unit
+        )
         return _failed(name, claimed, DIFFERENCES, opinion.sensitivity, mismatch)
     verdict: Verdict = "pass" if opinion.says == "agrees" else "inconclusive"
     reason = DOUBTS.get(opinion.says, "")

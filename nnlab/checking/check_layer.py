@@ -14,6 +14,7 @@ from nnlab.checking.probes import away_from_zero, typical
 from nnlab.checking.programs import full_precision
 from nnlab.checking.report import worst
 from nnlab.checking.rules import RuleCheck, check_rule, layer_rule
+from nnlab.checking.subject import pinned_notes
 from nnlab.layers.base import Layer
 from nnlab.losses import SquaredError
 from nnlab.network import Network
@@ -64,12 +65,14 @@ def check_layer(layer: Layer, in_shape: Shape, x: Any = None) -> LayerReport:
                     row = RuleCheck(slot.name, "output", "layer δ", "inconclusive", reason)
                     return LayerReport([*_worst_of(heard), row])
                 own = slot.params_in(wide)
-                rows = check_rule(layer_rule(slot.name, layer, own, np.asarray(inputs), key, delta))
+                rows = check_rule(
+                    layer_rule(slot.name, layer, own, np.asarray(inputs), key, delta), inputs.dtype
+                )
                 heard.append([_at(row, label + suffix) for row in rows])
     rows = _worst_of(heard)
     if LayerReport(rows) and x is None:
         rows = _finite_at_extremes(objective, params, rows, _EXTREME * np.sign(normal))
-    return LayerReport(rows)
+    return LayerReport(rows, pinned_notes(inputs.dtype))
 
 
 def _moved(leaf: jax.Array, rng: np.random.Generator) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-from nnlab.arrays import Params, dtype_of, is_traced, named_leaves
+from nnlab.arrays import Params, cast, dtype_of, is_traced, named_leaves
 from nnlab.checking.diagnosis import first_not_finite, relative_error
 from nnlab.checking.probes import away_from_zero
 from nnlab.checking.programs import Program, full_precision
@@ -22,6 +22,7 @@ from nnlab.checking.rules import (
     loss_rule,
     penalty_rule,
 )
+from nnlab.checking.subject import pinned_notes
 from nnlab.network import BackwardShapeError
 from nnlab.objective import METHODS, Method, Objective, Trace
 
@@ -97,9 +98,13 @@ def cross_check(
 
 
 def widened(objective: Objective, params: Params, x: Any, y: Any) -> tuple[Params, Any, Any]:
-    """The inputs, checked, in float64. Call it under `full_precision`."""
-    params = jax.tree.map(lambda p: np.asarray(p, np.float64), objective.net.check_params(params))
-    return objective.check_inputs(params, x, y)
+    """The inputs, checked, in float64 if the network runs in it. Call it under `full_precision`."""
+    wide = objective.check_inputs(cast(objective.net.check_params(params), np.float64), x, y)
+    try:
+        jax.eval_shape(lambda params, x: objective.net.forward(params, x)[0], *wide[:2])
+    except TypeError:  # a layer holds a float32 constant where JAX promotes nothing
+        return objective.check_inputs(cast(wide[0], np.float32), x, y)
+    return wide
 
 
 def traces(
@@ -129,14 +134,15 @@ def _cross_check(
         if spoilt := _spoilt_forward(auto, ""):
             return CrossReport([spoilt])
         rows = list(_each_rule(objective, params, np.asarray(x64), y64, key, auto))
+        notes = pinned_notes(x64.dtype)
         if hand is None:
-            return CrossReport(rows)
+            return CrossReport(rows, notes)
         rows = _with_whole_network(objective, rows, hand, auto)
         if dtype != np.float64 and CrossReport(rows):
             with jax.enable_x64(callers_x64):
                 narrow = traces(objective, (*objective.check_inputs(given, x, y), key))
             rows = finite_as_given(objective, rows, narrow, f" in {dtype}")
-        return CrossReport(rows)
+        return CrossReport(rows, notes)
 
 
 def _each_rule(
@@ -144,7 +150,7 @@ def _each_rule(
 ) -> Iterator[RuleCheck]:
     net, rng = objective.net, np.random.default_rng(0)
     *inputs, scores = (x, *map(np.asarray, auto.outputs.values()))
-    yield from check_rule(loss_rule(objective.loss, scores, y))
+    yield from check_rule(loss_rule(objective.loss, scores, y), x.dtype)
     places = zip(net.slots, inputs, net.layer_keys(key), strict=True)
     for slot, layer_input, layer_key in reversed(list(places)):
         delta = np.asarray(auto.deltas[slot.name])
@@ -153,13 +159,13 @@ def _each_rule(
         own = slot.params_in(params)
         distance = slot.layer.kink_distance(layer_input)
         for row in check_rule(
-            layer_rule(slot.name, slot.layer, own, layer_input, layer_key, delta)
+            layer_rule(slot.name, slot.layer, own, layer_input, layer_key, delta), x.dtype
         ):
             yield dataclasses.replace(row, kink_distance=distance)
     if jax.tree.leaves(weights := net.weights(params)):
         for penalty in objective.penalties:
             leaves = named_leaves(weights)
-            for row in check_rule(penalty_rule(penalty, weights)):
+            for row in check_rule(penalty_rule(penalty, weights), x.dtype):
                 distance = penalty.kink_distance(np.asarray(leaves[row.quantity]))
                 yield dataclasses.replace(row, kink_distance=distance)
 

@@ -34,7 +34,8 @@ class Mismatch:
         if np.isfinite(self.error):
             about = "about " if self.estimated else ""
             text += f" (relative error {about}{self.error:.1e}, cosine {about}{self.cosine:.4f})"
-        return text + (f". Likely cause: {self.cause}" if self.cause else "")
+        small = "rounding to float32, or a solver's tolerance" if self.error < 1e-6 else None
+        return text + (f". Likely cause: {cause}" if (cause := self.cause or small) else "")
 
 
 def relative_error(a: np.ndarray, b: np.ndarray) -> float:

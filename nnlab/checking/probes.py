@@ -99,6 +99,15 @@ class Probes:
         """One estimate along any direction, from four evaluations."""
         return self._slopes(direction, np.array([step, 2 * step]))
 
+    def relative(self) -> tuple["Probes", np.ndarray]:
+        """Probes that move each element in units of its own size, and those units."""
+        units = np.where(self.point == 0, self._scale, abs(self.point))
+
+        def change(moved: np.ndarray) -> float:
+            return self._change(self.point + (moved - 1) * units)
+
+        return Probes(change, np.ones_like(units), self._rounding, self._eps, self._floor), units
+
     def opinion(self, claimed: np.ndarray, slack: float = 0.0, probes: int = _PROBES) -> Opinion:
         """Judge a gradient, whose own rounding error may have a norm of `slack`."""
         size, opinions = norm(claimed), []

@@ -50,6 +50,7 @@ class Program:
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
         traced, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)
         self.has_rules = any(_is_rule(eqn) for eqn in _equations(traced.jaxpr))
+        self.iterates = any(eqn.primitive is primitives.while_p for eqn in _equations(traced.jaxpr))
         # The constants become arguments, so that new data is seen and compiles nothing.
         self._jaxpr = rewritten(traced.jaxpr, _without_rule)
         self._consts = [jnp.asarray(const) for const in traced.consts]

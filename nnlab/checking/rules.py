@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnlab.arrays import Params, named_leaves
+from nnlab.arrays import Params, cast, named_leaves
 from nnlab.checking import diagnosis
 from nnlab.checking.diagnosis import Mismatch, first_not_finite, relative_error
 from nnlab.checking.probes import DOUBTS, Opinion, Probes, nearby, norm, ratio
@@ -123,18 +123,20 @@ def penalty_rule(penalty: Penalty, weights: Params) -> Rule:
     )
 
 
-def check_rule(rule: Rule) -> list[RuleCheck]:
+def check_rule(rule: Rule, dtype: np.dtype) -> list[RuleCheck]:
     """One row for each array that the rule returns. Call it under `full_precision`."""
     point = as_float64(jax.tree.leaves(rule.inputs))
     tree: Any = jax.tree.structure(rule.inputs)
 
     def forward(leaves: list[jax.Array]) -> jax.Array:
-        return rule.forward(tree.unflatten(leaves))
+        return rule.forward(tree.unflatten(cast(leaves, dtype)))
 
     def both_ways(leaves: list[jax.Array], delta: jax.Array) -> tuple[Any, list[jax.Array]]:
         output, pull_back = jax.vjp(forward, leaves)
         delta = delta.astype(output.dtype)
-        return named_leaves(rule.backward(tree.unflatten(leaves), delta)), pull_back(delta)[0]
+        return named_leaves(rule.backward(tree.unflatten(cast(leaves, dtype)), delta)), pull_back(
+            delta
+        )[0]
 
     value, gradients = Program(forward, point), Program(both_ways, point, rule.delta)
     floor = floor_for(value.precision, gradients.has_narrow_arithmetic)
@@ -163,6 +165,17 @@ def check_rule(rule: Rule) -> list[RuleCheck]:
         return rows
 
     rows = hear_all(point)
+    if any(row.verdict == "fail" for row in rows):
+        again, first = as_float64([Program(forward, point)(point), value(point)])
+        if relative_error(again, first) > 64 * eps_of(value.precision):
+            reason = "forward is not deterministic; draw its noise from the key"
+            return [RuleCheck(r.owner, r.quantity, r.part, "inconclusive", reason) for r in rows]
+    if extra := set(gradients(point, rule.delta)[0]) - set(named_leaves(rule.inputs)):
+        reason = "backward returned a gradient for it, but there is no such parameter"
+        rows += [
+            RuleCheck(rule.owner, k, rule.parameter_part, "fail", reason, "backprop")
+            for k in sorted(extra)
+        ]
     if any(row.verdict == "inconclusive" for row in rows):
         # The two may follow different conventions at a kink, but not beside it.
         rows = [

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -11,12 +11,12 @@ import numpy as np
 
 from nnlab.arrays import is_traced
 from nnlab.checking.probes import Probes, away_from_zero, norm
-from nnlab.checking.programs import Program
+from nnlab.checking.programs import Program, full_precision
 
 Leaves: TypeAlias = Sequence[np.ndarray]
 
 _FLOOR = 1e-9  # two right formulas can differ by this much in float64,
-_FLOOR_NARROW = 1e-6  # and by this much if either rounds a constant to float32
+_FLOOR_NARROW = 1e-6  # and by this much with a float32 constant or a solver's tolerance
 
 
 def eps_of(dtype: Any) -> float:
@@ -65,14 +65,19 @@ class Subject:
     """
 
     def __init__(
-        self, f: Callable[..., Any], params: Any, grad: Callable[..., Any] | None, widen: bool
+        self,
+        f: Callable[..., Any],
+        params: Any,
+        grad: Callable[..., Any] | None,
+        callers_x64: bool,
+        widen: bool,
     ) -> None:
         self._tree: Any
         with_paths, self._tree = jax.tree.flatten_with_path(params)
         self._all = [leaf for _, leaf in with_paths]
         self._where = [i for i, leaf in enumerate(self._all) if is_float(leaf) and np.size(leaf)]
         _refuse_unfit(self._all, self._where)
-        self._f, self._grad = f, grad
+        self._f, self._grad, self._callers_x64 = f, grad, callers_x64
         self.names = [jax.tree_util.keystr(with_paths[i][0]) for i in self._where]
         self.point = as_float64([self._all[i] for i in self._where])
         self.given = [np.asarray(self._all[i]).dtype for i in self._where]
@@ -92,10 +97,9 @@ class Subject:
         self.outputs = self.second_outputs = as_float64(raw)
         """f's value, and its value again from the latest run of the gradient."""
         self._output_dtypes = [np.asarray(output).dtype for output in raw]
-        dtypes = [*self._dtypes, *self._output_dtypes]
-        self.precision = max(
-            dtypes + ([self.program.precision] if self.program else []), key=eps_of
-        )
+        self.is_widened = self._dtypes != self.given
+        passed_through = [self.program.precision] if self.program else self._output_dtypes
+        self.precision = max([*self._dtypes, *passed_through], key=eps_of)
         self.is_scalar = [output.shape for output in self.outputs] == [()]
         rng = np.random.default_rng(0)
         self.weights = [
@@ -109,7 +113,8 @@ class Subject:
     def floor(self) -> float:
         """See `floor_for`. Read it after `gradient`."""
         if self.program and self._gradient_program:
-            narrow = any(p.has_narrow_arithmetic for p in (self.program, self._gradient_program))
+            programs = self.program, self._gradient_program
+            narrow = any(program.has_narrow_arithmetic or program.iterates for program in programs)
         else:
             narrow = any(dtype != np.float64 for dtype in self.given)
         return floor_for(self.precision, narrow)
@@ -161,8 +166,9 @@ class Subject:
     def as_given(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """The outputs and the gradient in the dtypes that the user gave."""
         leaves = [np.array(p, dtype) for p, dtype in zip(self.point, self.given, strict=True)]
-        inputs = jax.device_put(leaves) if self._on_device else leaves, self._cotangents(1)
-        outputs, found = (self._traced(*inputs) or self._value_and_grad)(*inputs)
+        with jax.enable_x64(self._callers_x64):
+            inputs = jax.device_put(leaves) if self._on_device else leaves, self._cotangents(1)
+            outputs, found = (self._traced(*inputs) or self._value_and_grad)(*inputs)
         return as_float64(outputs), as_float64(found)
 
     def bare_gradient(self, leaves: Leaves) -> list[np.ndarray] | None:
@@ -249,6 +255,28 @@ class Subject:
         return found
 
 
+@contextlib.contextmanager
+def examined(
+    f: Callable[..., Any], params: Any, grad: Callable[..., Any] | None
+) -> Iterator[tuple[Subject, list[np.ndarray]]]:
+    """The subject and its gradient, in float64 unless `f` only runs in the dtypes given."""
+    for name, function in (("f", f), ("grad", f if grad is None else grad)):
+        if not callable(function):
+            raise ValueError(
+                f"{name} must be a function of params, got a {type(function).__name__}"
+            )
+    with full_precision() as callers_x64, contextlib.ExitStack() as settings:
+        subject = gradient = None
+        with contextlib.suppress(Exception):  # a true error shows again below
+            subject = Subject(f, params, grad, callers_x64, widen=True)
+            gradient = subject.gradient()
+        if subject is None or gradient is None:
+            settings.enter_context(jax.enable_x64(callers_x64))
+            subject = Subject(f, params, grad, callers_x64, widen=False)
+            gradient = subject.gradient()
+        yield subject, gradient
+
+
 def _refuse_unfit(leaves: Sequence[Any], floats: Sequence[int]) -> None:
     if any(map(is_traced, leaves)):
         raise ValueError("params is traced; call the check outside jit, vmap and grad")
@@ -256,3 +284,9 @@ def _refuse_unfit(leaves: Sequence[Any], floats: Sequence[int]) -> None:
         raise ValueError("params has a complex leaf; pass its real and imaginary parts as two")
     if not floats:
         raise ValueError("params has no floating-point leaf to check; write 1.0 for 1")
+
+
+def pinned_notes(precision: Any) -> list[str]:
+    """What a report says if it was not judged in float64."""
+    note = f"The code pins {np.dtype(precision)}, so it was judged at that precision."
+    return [] if precision == np.float64 else [note]

@@ -7,9 +7,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from nnlab.checking.probes import away_from_zero, typical
-from nnlab.checking.programs import full_precision
 from nnlab.checking.report import Table
-from nnlab.checking.subject import Subject, eps_of
+from nnlab.checking.subject import eps_of, examined
 
 _STEPS = 10.0 ** -np.arange(1, 12.5, 0.5)
 
@@ -59,10 +58,8 @@ def taylor_test(
     (2, 1)
     """
     rng = np.random.default_rng(0)
-    with full_precision():
-        subject = Subject(f, params, grad, widen=True)
+    with examined(f, params, grad) as (subject, gradient):
         direction = [typical(leaf) * away_from_zero(rng, leaf.shape) for leaf in subject.point]
-        gradient = subject.gradient()
 
         def dot(a: Sequence[np.ndarray], b: Sequence[np.ndarray]) -> float:
             return float(sum(np.vdot(u, v) for u, v in zip(a, b, strict=True)))

@@ -6,7 +6,6 @@ import sys
 
 from nnlab import files
 from nnlab.cli import reading
-from nnlab.datasets.table import read_selected
 from nnlab.tabular.model import OUTPUTS, load_table_model
 
 
@@ -24,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     reading.check_outputs([args.out], [args.model, args.file])
     model = load_table_model(args.model)
-    table = read_selected(args.file, model.schema.select, **reading.options(args))
+    table = model.schema.read(args.file, **reading.options(args))
     if args.out is None:
         model.write_csv(table.x, args.write, sys.stdout)
     else:

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import functools
 import json
 import sys
 import time
@@ -11,7 +10,7 @@ from typing import Any
 
 import nnlab
 from nnlab.cli import reading
-from nnlab.datasets.table import read_selected, read_table
+from nnlab.datasets.table import read_table
 from nnlab.layers.activations import ACTIVATIONS
 from nnlab.objective import METHODS
 from nnlab.tabular import problem as problems
@@ -55,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--test", metavar="FILE", help="the test rows (default: a stratified fifth of FILE)")
     add("--labels", metavar="FILE", help="the targets for an NPY or IDX file")
+    add("--test-labels", metavar="FILE", help="the same for the test file")
     add("--task", choices=["classification", "regression"], help="(default: by the target)")
     group.add_argument("--no-scale", action="store_true", help="do not standardise the features")
     reading.add_arguments(group)
@@ -100,8 +100,8 @@ def _problem(args: argparse.Namespace) -> problems.Problem:
     target = -1 if args.target is None and args.model == "mlp" else args.target
     table = read_table(args.file, target, args.drop, labels=args.labels, **reading.options(args))
     schema, reason = problems.schema_of(table, args.model, args.task)
-    select = functools.partial(schema.select, with_target=args.model == "mlp")
-    test = read_selected(args.test, select, **reading.options(args)) if args.test else None
+    options = reading.options(args) | {"labels": args.test_labels}
+    test = schema.read(args.test, args.model == "mlp", **options) if args.test else None
     return problems.from_tables(schema, reason, table, test, args.seed, not args.no_scale)
 
 
@@ -113,7 +113,9 @@ def run(args: argparse.Namespace) -> int:
     recipe = Recipe(
         **{field.name: getattr(args, field.name) for field in dataclasses.fields(Recipe)}
     )
-    reading.check_outputs([args.out, args.plot], [args.file, args.test, args.labels])
+    reading.check_outputs(
+        [args.out, args.plot], [args.file, args.test, args.labels, args.test_labels]
+    )
     if args.plot:
         nnlab.plot.check_format(args.plot)
     problem = _problem(args)

@@ -12,7 +12,7 @@ class Numbers:
     """Converts blocks of cells. A cell that it refuses is reported as refuse(index, why)."""
 
     def __init__(self, separator: str, decimal: str | None) -> None:
-        self._decimal = decimal
+        self.decimal = decimal
         # Where semicolons separate, a comma is decimal and 1.234 could be either; elsewhere a point
         # is decimal and 1,234 could be either.
         self._unusual = "." if separator == ";" else ","
@@ -21,15 +21,15 @@ class Numbers:
     def convert(self, cells: Sequence[str], refuse: Callable[[int, str], ValueError]) -> np.ndarray:
         """The cells as finite float64 numbers."""
         text = "\0".join(cells)
-        if self._decimal is None and ("," in text or "." in text):
-            self._decimal = next(c for c in text if c in ".,")
-            if self._decimal == self._unusual:
+        if self.decimal is None and ("," in text or "." in text):
+            self.decimal = next(c for c in text if c in ".,")
+            if self.decimal == self._unusual:
                 index = next(i for i, cell in enumerate(cells) if self._unusual in cell)
                 self._doubt = refuse(index, "could have a decimal mark or a thousands separator")
         if self._doubt and any(self._unusual in c and not _GROUPED.fullmatch(c) for c in cells):
             self._doubt = None
-        foreign = "." if self._decimal == "," else ","
-        plain = text.replace(",", ".").split("\0") if self._decimal == "," else cells
+        foreign = "." if self.decimal == "," else ","
+        plain = text.replace(",", ".").split("\0") if self.decimal == "," else cells
         try:
             if foreign not in text and "_" not in text and len(plain) == len(cells):
                 values = np.fromiter(map(float, plain), np.float64, len(cells))
@@ -53,5 +53,5 @@ class Numbers:
         except ValueError:
             return "is not a number"
         if foreign in cell:
-            return f"has a '{foreign}', but the file's decimal mark is '{self._decimal}'"
+            return f"has a '{foreign}', but the file's decimal mark is '{self.decimal}'"
         return "" if np.isfinite(value) else "is not finite"

@@ -46,6 +46,8 @@ class Table:
     """Each row's line in a text file, from 1."""
     notes: Sequence[str] = ()
     """Whatever was passed over."""
+    decimal: str | None = None
+    """A text file's decimal mark, if it showed one."""
 
     def where(self, row: int) -> str:
         """A row's place in the file."""
@@ -110,12 +112,13 @@ def position(column: Column, names: list[str] | None, width: int) -> int:
 def read_selected(
     path: AnyPath,
     select: Selector,
+    expected: Sequence[str] = (),
     *,
     header: int | bool | None = None,
     decimal: str | None = None,
     labels: AnyPath | None = None,
 ) -> Table:
-    """`read_table`, with the columns chosen by a function."""
+    """`read_table`, with the columns chosen by a function, and names that mark the header."""
     path = Path(path)
 
     def selected(names: list[str] | None, width: int) -> Selection:
@@ -131,7 +134,9 @@ def read_selected(
         if not (start.startswith((b"\x93NUMPY", b"PK\3\4")) or binary.is_idx(start)):
             if labels is not None:
                 raise ValueError(f"labels goes with an NPY or IDX file; {path} has its own columns")
-            return _from_text(path, delimited.read(path, file, header), selected, decimal)
+            return _from_text(
+                path, delimited.read(path, file, header, decimal, expected), selected, decimal
+            )
     return _from_arrays(path, *_arrays(path, start, labels), selected)
 
 
@@ -143,7 +148,7 @@ def _from_text(
     numbers, parts = Numbers(layout.separator, decimal), []
     lines: list[int] = []
     targets: list[str] = []
-    needed = 1 + max(*features, target or 0)  # later cells may be empty, since they are left out
+    needed = 1 + max(*features, target or 0)  # later cells may be empty, but not absent
 
     def refusal(line: int, j: int, cell: str, why: str) -> ValueError:
         name = names[j] if names and names[j] else j
@@ -157,25 +162,26 @@ def _from_text(
         return ValueError(f"{path}, line {line}, column {name!r}: {shown} {why}; {remedy}")
 
     while block := list(itertools.islice(layout.rows, max(1, _BLOCK_CELLS // width))):
-        lines += [line for line, _ in block]
-        for line, cells in block:
-            if not needed <= len(cells) <= width:
-                edge = min(len(cells), width - 1)
+        lines += [row.line for row in block]
+        for line, cells, length in block:
+            if not needed <= len(cells) <= width or (needed < width and length != layout.length):
+                count = length if needed <= len(cells) <= width else len(cells)
+                edge = min(count, width - 1)
                 raise ValueError(
-                    f"{path}, line {line}: {len(cells)} cells where the table has {width}, so "
+                    f"{path}, line {line}: {count} cells where the table has {width}, so "
                     f"column {names[edge] if names else edge!r} is "
-                    f"{'not the last' if len(cells) > width else 'empty or missing'}; mend the "
+                    f"{'not the last' if count > width else 'empty or missing'}; mend the "
                     "row, or leave out a column that has gaps with --drop"
                 )
-        flat = [cells[j] for _, cells in block for j in features]
+        flat = [cells[j] for _, cells, _ in block for j in features]
 
         def refuse(index: int, why: str, block: list[delimited.Row] = block) -> ValueError:
-            (line, cells), j = block[index // len(features)], features[index % len(features)]
+            (line, cells, _), j = block[index // len(features)], features[index % len(features)]
             return refusal(line, j, cells[j], why)
 
         parts.append(numbers.convert(flat, refuse).reshape(len(block), -1))
         if target is not None:
-            targets += [cells[target].strip() for _, cells in block]
+            targets += [cells[target].strip() for _, cells, _ in block]
     if not parts:
         raise ValueError(f"{path} has no rows of numbers")
 
@@ -190,7 +196,17 @@ def _from_text(
     notes = [f"line {line} is above the table and was passed over" for line in layout.titles]
     unnamed = (j for j in range(width) if names and not names[j] and j != target)
     notes += [f"column {j} has no name, so it was left out" for j in unnamed]
-    return Table(np.concatenate(parts), y, names, width, selection, y_text, np.array(lines), notes)
+    return Table(
+        np.concatenate(parts),
+        y,
+        names,
+        width,
+        selection,
+        y_text,
+        np.array(lines),
+        notes,
+        numbers.decimal,
+    )
 
 
 def _arrays(
@@ -235,7 +251,8 @@ def _from_arrays(path: Path, x: np.ndarray, y: np.ndarray | None, select: Select
     elif y is None:
         y = x[:, target]
     else:
-        y = y.ravel().astype(str).astype(object) if y.dtype.kind in "SU" else y.ravel()
+        y = np.char.decode(y.ravel()) if y.dtype.kind == "S" else y.ravel()
+        y = y.astype(object) if y.dtype.kind == "U" else y
     x = x if features == list(range(x.shape[1])) else x[:, features]
     for name, array in (("features", x), ("targets", y)):
         if array is None or array.dtype == object:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnlab.arrays import as_array, refuse_not_finite
+from nnlab.arrays import as_array, check_column_order, refuse_not_finite
 
 _BLOCK_ROWS = 4096
 
@@ -22,8 +22,10 @@ def is_stream(x: Any) -> bool:
 
 def blocks(x: Any) -> Iterator[np.ndarray]:
     """The rows of a table or of a stream of chunks, checked, a bounded number at a time."""
-    seen, columns = 0, None
+    seen, columns, previous = 0, None, None
     for chunk in x if is_stream(x) else [x]:
+        check_column_order(f"x from row {seen}", chunk, previous)
+        previous = chunk
         array = np.asarray(as_array("x", chunk))
         columns = columns or array.shape[-1]
         if array.ndim != 2 or array.shape[1] != columns or not columns:

@@ -12,7 +12,7 @@ import numpy as np
 from nnlab import files, storage
 from nnlab.arrays import Params, row_blocks
 from nnlab.datasets.delimited import is_number
-from nnlab.datasets.table import Selection, position
+from nnlab.datasets.table import Selection, Table, position, read_selected
 from nnlab.files import AnyPath
 from nnlab.models.autoencoder import encode
 from nnlab.models.pca import PCA
@@ -38,8 +38,20 @@ class Schema:
     features: list[int]
     target: int | None
     labels: list[str] | None = None
+    decimal: str | None = None
 
-    def select(self, names: list[str] | None, width: int, with_target: bool = False) -> Selection:
+    def read(self, path: AnyPath, with_target: bool = False, **options: Any) -> Table:
+        """The same columns from another file. `options` are those of `read_table`."""
+        if self.decimal == "," and len(self.features) == 1 and not options.get("decimal"):
+            options["decimal"] = ","  # or a lone column of 1,5 would be read as two
+        expected = [self.names[j] for j in self.features] if self.names else []
+        select = functools.partial(self._select, with_target=with_target)
+        table = read_selected(path, select, expected, **options)
+        by_position = [f"{path} has no header, so its columns were matched by position"]
+        notes = [*table.notes, *(by_position if self.names and not table.names else [])]
+        return dataclasses.replace(table, notes=notes)
+
+    def _select(self, names: list[str] | None, width: int, with_target: bool = False) -> Selection:
         """The same columns in another file: by name if both have a header, else by position."""
         wanted = self.features + ([self.target] if with_target and self.target is not None else [])
         if names and self.names:

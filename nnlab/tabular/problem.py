@@ -36,7 +36,7 @@ def schema_of(table: Table, model: str, task: targets.Task | None) -> tuple[Sche
     if len(set(used)) < len(used):
         twice = next(name for name in used if used.count(name) > 1)
         raise ValueError(f"two columns are named {twice!r}; rename one, or --drop it by position")
-    return Schema(chosen, table.names, table.width, *table.selection, labels), reason
+    return Schema(chosen, table.names, table.width, *table.selection, labels, table.decimal), reason
 
 
 def from_tables(
@@ -65,8 +65,9 @@ def from_tables(
         z = x_scaling.apply(x)
         return z, y if schema.labels else y_scaling.apply(y) if schema.task == "regression" else z
 
+    notes = [*table.notes, *(f"in the test file: {note}" for note in (test.notes if test else ()))]
     train, held = (scaled(*pair) for pair in pairs)
-    return Problem(schema, reason, train, held, x_scaling, y_scaling, table.notes)
+    return Problem(schema, reason, train, held, x_scaling, y_scaling, notes)
 
 
 def from_digits(model: str) -> Problem:

@@ -18,13 +18,7 @@ from nnlab.training.result import GradientCheckError, StopReason
 from nnlab.training.settings import Settings
 
 _CHECKED_ROWS = 32
-_IDENTIFYING_ROWS = 256
 _REASONS: dict[int, StopReason] = {Status.OUT_OF_PATIENCE: "patience", Status.DIVERGED: "diverged"}
-
-
-def spread_rows(rows: int, count: int) -> np.ndarray:
-    """Up to `count` row numbers at even distances."""
-    return np.arange(0, rows, -(-rows // count))
 
 
 class Driver:
@@ -37,8 +31,7 @@ class Driver:
         self._feed, self._checkpoint = feed, None
         self._history: History = {name: [] for name in loop.metric_names(task, run)}
         if settings.checkpoint is not None:
-            sample = feed.take(spread_rows(plan.rows, _IDENTIFYING_ROWS))
-            self._checkpoint = Checkpoint(settings, plan, task, sample)
+            self._checkpoint = Checkpoint(settings, plan, task, feed, run.state)
             self.plan, self.run, self._history = self._checkpoint.restore(run, self._history)
         self._done = self._saved = len(self._history["loss"])
         self._batch = int(np.max(np.asarray(self.run.batch) * self._running()))

@@ -38,7 +38,7 @@ class Resident:
 
     def take(self, rows: np.ndarray) -> tuple[jax.Array, jax.Array]:
         """These rows, on every device."""
-        return _take(self.data, rows.astype(np.int32), self._mesh)
+        return take_rows(self.data, rows, self._mesh)
 
     def chunk(self, start: int, positions: range) -> Rows:
         """The data for the call that covers `positions` of the epoch begun at step `start`."""
@@ -46,7 +46,8 @@ class Resident:
 
 
 @functools.partial(jax.jit, static_argnames="mesh")
-def _take(data: Rows, rows: jax.Array, mesh: Mesh | None) -> tuple[jax.Array, jax.Array]:
+def take_rows(data: Rows, rows: Any, mesh: Mesh | None) -> tuple[jax.Array, jax.Array]:
+    """These rows, on every device."""
     return constrained(data.take(rows), mesh, split=False)
 
 

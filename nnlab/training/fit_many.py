@@ -27,6 +27,7 @@ def fit_many(
     data: tuple[Any, Any],
     *,
     optimizer: Any,
+    epochs: int,
     key: jax.Array | None = None,
     learning_rates: Any = None,
     **options: Any,
@@ -43,9 +44,11 @@ def fit_many(
         key: One key, which is split, or one a member.
         learning_rates: One a member. `optimizer` is then a function of the rate, such as
             `optax.adam`.
-        options: `epochs` and the other arguments of `fit`. `devices` split the members.
+        options: The other arguments of `fit`. `devices` split the members.
     """
-    settings = Settings(optimizer=optimizer, **options)
+    for name in options:
+        arguments.choice("each further argument", name, Settings.__dataclass_fields__)
+    settings = Settings(optimizer=optimizer, epochs=epochs, **options)
     check_objective(objective)
     start = stacked_params.params if isinstance(stacked_params, State) else stacked_params
     count = _count_members(start)

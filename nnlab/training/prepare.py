@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from nnlab.arrays import Params, dtype_of
+from nnlab.arrays import Params, check_column_order, dtype_of
 from nnlab.objective import Objective
 from nnlab.training import loop
-from nnlab.training.driver import Driver, spread_rows
+from nnlab.training.driver import Driver
 from nnlab.training.feed import Resident, Streamed, should_stream
 from nnlab.training.loop import Member, Task
 from nnlab.training.metrics import as_pair, check_pair
@@ -62,7 +62,7 @@ def prepare(
         validation = place_rows(
             *check_pair("validation", settings.validation, objective, dtype), mesh
         )
-        _check_column_order(x, settings.validation[0])
+        check_column_order("validation", settings.validation[0], x)
     feed: Resident | Streamed
     if streamed:
         shuffles = settings.shuffle and (settings.batch_size or len(x)) < len(x)
@@ -72,15 +72,7 @@ def prepare(
     plan = make_plan(objective.net, settings, feed.rows, len(validation or ()), members, streamed)
 
     member, state = placed((member, state), mesh, split=members is not None)
-    probe = feed.take(spread_rows(feed.rows, _PROBE_ROWS))
+    probe = feed.take(np.arange(0, feed.rows, -(-feed.rows // _PROBE_ROWS)))
     patience = np.int32(min(settings.patience or 0, 2**31 - 1))
     task = Task(member, Rows(*probe), probe, validation, patience)
     return Driver(settings, plan, task, feed, loop.begin(plan, task, state, feed.target_scale))
-
-
-def _check_column_order(x: Any, validation_x: Any) -> None:
-    ours, theirs = (list(getattr(table, "columns", ())) for table in (x, validation_x))
-    if ours != theirs and set(ours) == set(theirs):
-        raise ValueError(
-            f"validation has the columns {theirs} but data has {ours}; put them in the same order"
-        )

@@ -209,3 +209,38 @@ def test_check_layer_on_layers_with_a_limited_domain_or_range():
     assert "x=" in nnlab.check_layer(Log(), (2,)).reason
     assert nnlab.check_layer(Log(), (2,), x=[[0.5, 2.0]])
     assert nnlab.check_layer(Exp(), (2,))
+
+
+def test_a_gradient_for_no_parameter_fails():
+    class Surplus(Gain):
+        def backward(self, params, cache, delta):
+            grads, handed_back = super().backward(params, cache, delta)
+            return grads | {"z": delta}, handed_back
+
+    assert nnlab.cross_check(*sandwich(Surplus())).failures == ["surplus1 z"]
+    assert nnlab.check_layer(Surplus(), (3,)).failures == ["surplus1 z"]
+
+
+def test_noise_from_outside_the_key_is_inconclusive():
+    rng = np.random.default_rng(0)
+
+    class Unkeyed(nnlab.Dropout):
+        def forward(self, params, x, key):
+            mask = rng.random(x.shape) < 0.5
+            return x * mask, mask
+
+    assert "not deterministic" in nnlab.check_layer(Unkeyed(0.5), (9,)).reason
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1.0, "pass"), (1.01, "fail")])
+def test_a_layer_that_only_runs_in_float32(factor, verdict):
+    class Narrow(Gain):
+        def forward(self, params, x, key):
+            return super().forward(params, jax.lax.mul(x, np.float32(1)), key)
+
+    for report in (
+        nnlab.cross_check(*sandwich(Narrow(factor))),
+        nnlab.check_layer(Narrow(factor), 3),
+    ):
+        assert report.verdict == verdict
+        assert "pins float32" in str(report)

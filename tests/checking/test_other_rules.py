@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.ode import odeint
 
 import nnlab
 
@@ -128,7 +129,32 @@ def hidden_float32(k):
     return f, X, lambda x: (1 + 30 * (k - 1)) * np.cos(x) / 3 + 0.2 * x
 
 
+def mixed_scales(k):
+    return lambda x: np.log(x).sum(), np.array([1e-8, 1.0, 1e4]), lambda x: k / x
+
+
+def a_stock_rule_with_a_static_argument(k):
+    return (
+        lambda x: jax.scipy.special.log_ndtr(x).sum() + (k - 1) * jax.lax.stop_gradient(x).sum(),
+        X,
+        None,
+    )
+
+
+def a_solver_with_its_own_adjoint(k):
+    def f(rate):
+        rate = k * rate + (1 - k) * jax.lax.stop_gradient(rate)
+        return odeint(
+            lambda y, t: -rate * y, jnp.ones(2, rate.dtype), jnp.arange(2, dtype=rate.dtype)
+        )[-1]
+
+    return f, np.array([1.0, -1.0]), None
+
+
 RULES = [
+    mixed_scales,
+    a_stock_rule_with_a_static_argument,
+    a_solver_with_its_own_adjoint,
     newton_sqrt,
     in_scan_cond_and_checkpoint,
     stable_where_autodiff_is_not,
@@ -178,6 +204,14 @@ def test_a_leaf_that_cancels_out_passes_beside_one_that_does_not():
         return jax.nn.log_softmax(A * p["gain"] + p["shift"][:, None]).sum()
 
     nnlab.testing.assert_grad(f, {"gain": 1.0, "shift": X})
+
+
+@pytest.mark.parametrize(("weight", "verdict"), [(None, "pass"), (1e-12, "inconclusive")])
+def test_a_black_box_leaf_that_moves_nothing_passes_only_if_unused(weight, verdict):
+    def f(p):
+        return np.sum(p[0] ** 2) + 1e6 + (weight * p[1].sum() if weight else 0)
+
+    assert nnlab.check_grad(f, [X, X], lambda p: [2 * p[0], 0 * p[1]]).verdict == verdict
 
 
 @pytest.mark.parametrize("s", [9.0, 15.0, 18.0, 25.0])

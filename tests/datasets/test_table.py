@@ -38,6 +38,8 @@ SPELLINGS = {
     "aligned, with a title": "Some sizes in 2024\n" + CLEAN.replace(",", "   "),
     "spaces after commas": CLEAN.replace(",", " , "),
     "data rows end in a comma": "width,height,kind\n" + BODY.replace("\n", ",\n"),
+    "aligned, with decimal commas": CLEAN.replace(",", "  ").replace(".", ","),
+    "a title as wide as the table, with a number": "Report,2024,final\n" + CLEAN,
     "a row index": ",width,height,kind\n"
     + "".join(f"{i},{r}\n" for i, r in enumerate(BODY.split())),
     "NumPy's header": "# " + CLEAN.replace(",", " "),
@@ -78,6 +80,9 @@ def test_gzip_and_choosing_columns(read):
         ("a;b\n1,5;x\n1.234;y", "line 3.*decimal mark is ','"),
         ("a\tb\n1,234\tx\n12,345\ty", "line 2.*thousands separator.*--decimal"),
         ("a;b\n1.234;x\n12;y", "line 2.*thousands separator"),
+        ("400,410,class\n" + "2,1,a\n1,3,b\n" * 4, "--header 1 or --header none"),
+        ("5,,\n1,2,0\n3,4,1", "line 1: 1 cells"),
+        ("#DIV/0!,a\n1,b\n2,a", "line 1, column 0"),
         ("0,1,2,y\n4,5,6,a", "--header 1 or --header none"),
         ("a,y\n1,2\n3,nan", "line 3, column 'y'"),
         ("a,b\n", "no rows"),
@@ -103,6 +108,12 @@ def test_random_tables_come_back_exactly(seed, read):
     text = "\n".join(["A title that runs to rather many words"] * (seed % 3) + header + lines)
     table = read(text.replace(".", ",") if separator in ";\t" else text)
     np.testing.assert_array_equal(np.c_[table.x, table.y], values)
+
+
+@pytest.mark.parametrize("row", ["1,0,9", "1,5,2,0,"])
+def test_a_ragged_row_is_refused_when_the_last_column_is_left_out(row, read):
+    with pytest.raises(ValueError, match=r"line 3: . cells"):
+        read(f"a,b,y,note\n1,2,3,p;q\n{row}\n4,5,6,p;q\n7,8,9,r;s", "y", ["note"])
 
 
 def saved(save, *args, **arrays):

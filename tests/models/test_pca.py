@@ -143,6 +143,7 @@ def test_chunks_and_memory_maps_stream(tmp_path):
         (np.ones(5), 1, "rows, columns"),
         ([sample(9), sample(9)[:, :2]], 1, "from row 9"),
         ([sample(9), [[0, 0, np.nan, 0, 0, 0]]], 1, "nan at row 9, column 2"),
+        ([pd.DataFrame(sample(9)), pd.DataFrame(sample(9)).iloc[:, ::-1]], 1, "same order"),
         (sample() * 1e200, 1, "overflows"),
     ],
 )

@@ -67,3 +67,14 @@ def test_a_doubtful_target_needs_the_option(labels, message, table_of):
     assert len(problem.schema_of(table_of(labels), "mlp", "classification")[0].labels) == len(
         set(labels)
     )
+
+
+def test_a_second_file_is_read_by_what_the_first_showed(tmp_path):
+    path = tmp_path / "t.csv"
+    path.write_text("x;y\n1,5;a\n2,5;b")
+    schema, _ = problem.schema_of(read_table(path), "mlp", None)
+    for text in ("x\n1,1\n1,9", "1,1\n1,9", "2024;X\n7;1,1\n8;1,9"):
+        path.write_text(text)
+        table = schema.read(path)
+        assert table.x.tolist() == [[1.1], [1.9]]
+        assert bool(table.notes) == ("x" not in text.lower())

@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import optax
 import pytest
 from support import assert_same_bits, problem
@@ -92,6 +93,13 @@ def test_a_checkpoint_is_never_overwritten_or_taken_for_another_runs(tmp_path):
         "key": jax.random.key(1),
         "batch_size": 5,
         "optimizer": optax.sgd(0.1),
+    }.items():
+        with pytest.raises(ValueError, match=f"another {name}"):
+            train(checkpoint=path, resume=True, **{name: value})
+    faster = optax.chain(optax.adam(0.03), optax.add_noise(1e-6, 0.5, 0))
+    for name, value in {
+        "optimizer": faster,
+        "validation": (np.ones((8, 4)), np.ones((8, 3))),
     }.items():
         with pytest.raises(ValueError, match=f"another {name}"):
             train(checkpoint=path, resume=True, **{name: value})
