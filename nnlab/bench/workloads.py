@@ -58,7 +58,9 @@ def build(case: Case, peak: float) -> Workload:
     def drawn(spec: jax.ShapeDtypeStruct) -> jax.Array:
         """In NumPy, which spares each case a compilation."""
         values = rng.standard_normal((case.members,) * stacked + spec.shape, np.float32)
-        return jax.device_put(values / math.sqrt(math.prod(spec.shape[:-1]) if spec.ndim > 1 else 100))
+        return jax.device_put(
+            values / math.sqrt(math.prod(spec.shape[:-1]) if spec.ndim > 1 else 100)
+        )
 
     params = jax.tree.map(drawn, objective.net.shapes)
     start = (

@@ -11,6 +11,10 @@ from jax.extend.core import JaxprEqn, Literal, primitives
 from nnlab.jaxprs import with_products
 
 _CALLS = {primitives.jit_p: "jaxpr", primitives.closed_call_p: "call_jaxpr"}
+_BROADCASTING = {
+    *("add", "add_any", "sub", "mul", "div", "max", "min", "select_n"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor"),
+}
 
 
 def for_members(function: Callable[..., Any], axis: int | None) -> Callable[..., Any]:
@@ -60,12 +64,28 @@ def _interpret(closed: Any, inputs: Sequence[tuple[Any, bool]]) -> list[tuple[An
         if eqn.primitive in _CALLS:
             results = _interpret(eqn.params[_CALLS[eqn.primitive]], operands)
         else:
-            bind, axes = functools.partial(_bind, eqn), [-1 if m else None for _, m in operands]
-            mapped = -1 in axes
-            values = (jax.vmap(bind, axes, -1) if mapped else bind)(*(v for v, _ in operands))
+            mapped = any(has_members for _, has_members in operands)
+            values = _mapped(eqn, operands) if mapped else _bind(eqn, *(v for v, _ in operands))
             results = [(value, mapped) for value in values]
         known.update(zip(eqn.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def _mapped(eqn: JaxprEqn, operands: Sequence[tuple[Any, bool]]) -> list[Any]:
+    """One operation with members last. `vmap` would pass the ones named here through the front."""
+    name, first = eqn.primitive.name, operands[0][0]
+    members = next(value.shape[-1] for value, mapped in operands if mapped)
+    shape = (*getattr(eqn.outvars[0].aval, "shape", ()), members)
+    if name == "broadcast_in_dim":
+        axes = (*eqn.params["broadcast_dimensions"], len(shape) - 1)
+        return [jax.lax.broadcast_in_dim(first, shape, axes)]
+    if name == "reshape" and eqn.params["dimensions"] is None:
+        return [first.reshape(shape)]
+    if name in _BROADCASTING:
+        whole = (v if mapped else jnp.asarray(v)[..., None] for v, mapped in operands)
+        return _bind(eqn, *(jnp.broadcast_to(value, shape) for value in whole))
+    bind = jax.vmap(functools.partial(_bind, eqn), [-1 if m else None for _, m in operands], -1)
+    return bind(*(value for value, _ in operands))
 
 
 def _bind(eqn: JaxprEqn, *operands: Any) -> list[Any]:
