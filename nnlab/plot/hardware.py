@@ -32,7 +32,7 @@ def roofline(results: dict[str, Any], ax: Axes | None = None) -> Axes:
     )
     ax.plot(intensity, roof, color="0.3", label="measured roof")
     ax.set_title(results["device"]["kind"])
-    ax.legend()
+    ax.legend(loc="lower right")
     return ax
 
 
@@ -52,7 +52,8 @@ def scaling(results: dict[str, Any], fig: Figure | None = None) -> Figure:
             ]
             ax.plot(*np.transpose(points), label=work, **style)
         sizes = sorted({row[sweep] for row in rows})
-        ax.set_xticks(sizes, list(map(str, sizes)))
+        ticks = sizes[:: -(-len(sizes) // 5)]
+        ax.set_xticks(ticks, list(map(str, ticks)))
         ax.set_xticks([], minor=True)
         ax.legend()
     return fig
