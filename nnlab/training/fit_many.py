@@ -137,14 +137,16 @@ def _results(count: int, driver: Driver, reason: StopReason) -> Results:
     for i, penalty in enumerate(objective.penalties):
         name = type(penalty).__name__.lower()
         swept[f"{name}_{i}" if name in swept else name] = np.asarray(penalty.strength)
-    fields = (
-        driver.params(),
-        run.state,
-        {name: values.T for name, values in driver.history().items()},
-        np.array(driver.reasons(reason)),
-        np.full(run.epoch.shape, -1) if run.best is None else np.asarray(run.best.epoch),
-        np.asarray(run.epoch),
-        keys,
-        swept,
-    )
-    return Results(*[*_first(count, fields), bool(driver.settings.patience)])
+    by_member = {
+        "params": driver.params(),
+        "state": run.state,
+        "history": {name: values.T for name, values in driver.history().items()},
+        "stop_reason": np.array(driver.reasons(reason)),
+        "best_epoch": np.full(run.epoch.shape, -1)
+        if run.best is None
+        else np.asarray(run.best.epoch),
+        "epochs": np.asarray(run.epoch),
+        "keys": keys,
+        "swept": swept,
+    }
+    return Results(**_first(count, by_member), returns_best=bool(driver.settings.patience))
