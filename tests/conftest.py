@@ -9,6 +9,9 @@ import pytest
 import nnlab
 from nnlab.datasets import downloaded
 
+# On a GPU, the workers and subprocesses share its memory, and some tests compare bits.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0")
 matplotlib.use("Agg")
 # Three simulated CPU devices, a number that divides few sizes evenly.
 jax.config.update("jax_num_cpu_devices", 3)
