@@ -27,7 +27,7 @@ def small():
 
 
 def test_a_file_of_version_1_opens():
-    net, params = nnlab.load(FIXTURES / "version1.safetensors")
+    net, params = nnlab.load(FIXTURES / "version1" / "by_hand.safetensors")
     assert net == nnlab.autoencoder(
         (3, 2), nnlab.LeakyReLU(0.5), tied=True, noise=nnlab.MaskingNoise(0.25)
     )
