@@ -11,14 +11,24 @@ from nnlab.datasets import downloaded
 
 # On a GPU, the workers and subprocesses share its memory, and some tests compare bits.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("XLA_FLAGS", "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0")
+flags = ["--xla_gpu_deterministic_ops=true", "--xla_gpu_autotune_level=0"]
 matplotlib.use("Agg")
 # Three simulated CPU devices, a number that divides few sizes evenly.
 jax.config.update("jax_num_cpu_devices", 3)
-# The library must not lean on silent broadcasting between ranks.
-jax.config.update("jax_numpy_rank_promotion", "raise")
-# An accelerator's default would round the operands of the tests' own matmuls.
-jax.config.update("jax_default_matmul_precision", "highest")
+if not os.environ.get("NNLAB_TEST_DEFAULTS"):  # see test_defaults.py
+    # The tests' programs are tiny, so optimising them is most of their cost.
+    flags += [
+        "--xla_backend_optimization_level=0",
+        "--xla_llvm_disable_expensive_passes=true",
+        "--xla_cpu_parallel_codegen_split_count=1",
+    ]
+    if jax.__version_info__ < (0, 11):
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    # The library must not lean on silent broadcasting between ranks.
+    jax.config.update("jax_numpy_rank_promotion", "raise")
+    # An accelerator's default would round the operands of the tests' own matmuls.
+    jax.config.update("jax_default_matmul_precision", "highest")
+os.environ.setdefault("XLA_FLAGS", " ".join(flags))
 
 
 @pytest.fixture
