@@ -4,13 +4,9 @@ import importlib
 from typing import Any
 
 from nnlab import bench, datasets, testing
-from nnlab.checking.check_grad import check_grad
-from nnlab.checking.check_layer import check_layer
-from nnlab.checking.cross_check import cross_check
-from nnlab.checking.flow import gradient_flow
-from nnlab.checking.precision import precision_study
-from nnlab.checking.report import Report
-from nnlab.checking.taylor import taylor_test
+from nnlab.gradcheck.check_grad import check_grad
+from nnlab.gradcheck.report import Report
+from nnlab.gradcheck.taylor import taylor_test
 from nnlab.layers.activations import (
     ELU,
     GELU,
@@ -31,7 +27,6 @@ from nnlab.layers.noise import Dropout, GaussianNoise, MaskingNoise, SaltPepperN
 from nnlab.layers.pooling import AvgPool2D, MaxPool2D
 from nnlab.layers.recurrent import RNN
 from nnlab.layers.reshape import Flatten
-from nnlab.losses import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy, SquaredError
 from nnlab.models.autoencoder import (
     autoencoder,
     decode,
@@ -41,15 +36,20 @@ from nnlab.models.autoencoder import (
     reconstruction_error,
 )
 from nnlab.models.compose import stack
+from nnlab.models.constraints import keep_zeros, max_norm, proximal_l1, prune, sparsity
 from nnlab.models.mlp import mlp
 from nnlab.models.pca import PCA, pca
 from nnlab.models.pretrain import pretrain
+from nnlab.models.storage import load, save
 from nnlab.models.subspaces import ordered_components, principal_angles
-from nnlab.network import Network
-from nnlab.objective import Objective, Trace
-from nnlab.penalties import L1, L2, Penalty, WeightElimination
-from nnlab.storage import load, save
-from nnlab.training.constraints import keep_zeros, max_norm, proximal_l1, prune, sparsity
+from nnlab.networks.losses import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy, SquaredError
+from nnlab.networks.network import Network
+from nnlab.networks.objective import Objective, Trace
+from nnlab.networks.penalties import L1, L2, Penalty, WeightElimination
+from nnlab.studies.check_layer import check_layer
+from nnlab.studies.cross_check import cross_check
+from nnlab.studies.flow import gradient_flow
+from nnlab.studies.precision_study import precision_study
 from nnlab.training.fit import fit
 from nnlab.training.fit_many import fit_many
 from nnlab.training.metrics import evaluate

@@ -5,13 +5,13 @@ from typing import Any, TypeVar
 
 import jax
 
-from nnlab.arrays import Params, Shape
-from nnlab.checking.check_grad import GradReport, check_grad
-from nnlab.checking.check_layer import LayerReport, check_layer
-from nnlab.checking.cross_check import CrossReport, cross_check
-from nnlab.checking.report import Report
+from nnlab._support.arrays import Params, Shape
+from nnlab.gradcheck.check_grad import GradReport, check_grad
+from nnlab.gradcheck.report import Report
 from nnlab.layers.base import Layer
-from nnlab.objective import Objective
+from nnlab.networks.objective import Objective
+from nnlab.studies.check_layer import LayerReport, check_layer
+from nnlab.studies.cross_check import CrossReport, cross_check
 
 __all__ = ["assert_cross_check", "assert_grad", "assert_layer"]
 __tracebackhide__ = True  # pytest then points at the user's line

@@ -39,17 +39,16 @@ def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
 
 # A module may import those on its own line and on the lines above.
 LEVELS = [
-    ["arguments", "arrays", "tables", "jaxprs"],
-    ["files", "precision", "layers"],
-    ["losses", "penalties", "layout"],
-    ["network"],
-    ["per_example", "specs"],
-    ["objective"],
-    ["checking"],
-    ["training", "testing"],
-    ["models"],
-    ["datasets", "storage"],
-    ["tabular", "bench", "plot"],
+    ["_support"],
+    ["tracing"],
+    ["gradcheck"],
+    ["layers"],
+    ["networks"],
+    ["studies"],
+    ["io"],
+    ["training"],
+    ["models", "datasets"],
+    ["tabular", "bench", "plot", "testing"],
     ["cli"],
 ]
 

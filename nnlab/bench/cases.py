@@ -6,18 +6,18 @@ from collections.abc import Iterator
 
 import jax
 
-from nnlab import arguments
+from nnlab._support import arguments
 from nnlab.layers.activations import Tanh
 from nnlab.layers.convolution import Conv2D
 from nnlab.layers.dense import Dense
 from nnlab.layers.pooling import AvgPool2D
 from nnlab.layers.reshape import Flatten
-from nnlab.losses import SoftmaxCrossEntropy, SquaredError
 from nnlab.models.autoencoder import autoencoder
 from nnlab.models.mlp import mlp
-from nnlab.network import Network
-from nnlab.objective import Objective
-from nnlab.precision import PRECISIONS, Precision
+from nnlab.networks.losses import SoftmaxCrossEntropy, SquaredError
+from nnlab.networks.network import Network
+from nnlab.networks.objective import Objective
+from nnlab.tracing.precision import PRECISIONS, Precision
 
 WORKS = ("forward", "backprop", "autodiff", "step", "fit")
 

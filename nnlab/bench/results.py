@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
+from nnlab._support.printing import text_table
 from nnlab.bench.cases import Case
-from nnlab.tables import text_table
 
 _CASE = [field.name for field in dataclasses.fields(Case) if field.name != "sweep"]
 _CASE_ALIGN = "<<<>>>>><"

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnlab.precision import PRECISIONS, at_precision
+from nnlab.tracing.precision import PRECISIONS, at_precision
 
 _LEAST_REPEATS = 5
 _LONG_ENOUGH = 0.02  # seconds, for dispatch to vanish in a ceiling

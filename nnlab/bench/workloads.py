@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from nnlab.arrays import Params, cast
+from nnlab._support.arrays import Params, cast
 from nnlab.bench.cases import Case
 from nnlab.bench.timing import memory_limit
-from nnlab.checking.programs import full_precision
 from nnlab.models.pca import pca
-from nnlab.objective import Objective
-from nnlab.precision import at_precision
+from nnlab.networks.objective import Objective
+from nnlab.tracing.bare import full_precision
+from nnlab.tracing.precision import at_precision
 from nnlab.training.fit import fit
 from nnlab.training.fit_many import fit_many
 from nnlab.training.step import State, init_state, step

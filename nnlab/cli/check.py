@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from nnlab.checking.suite import check_library
+from nnlab.studies.library import check_library
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,8 +4,8 @@ import argparse
 import io
 import sys
 
-from nnlab import files
 from nnlab.cli import reading
+from nnlab.io import files
 from nnlab.tabular.model import OUTPUTS, load_table_model
 
 

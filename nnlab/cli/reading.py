@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from nnlab import files
+from nnlab.io import files
 
 
 def _header(text: str) -> int | bool:

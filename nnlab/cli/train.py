@@ -10,9 +10,9 @@ from typing import Any
 
 import nnlab
 from nnlab.cli import reading
-from nnlab.datasets.table import read_table
+from nnlab.io.table import read_table
 from nnlab.layers.activations import ACTIVATIONS
-from nnlab.objective import METHODS
+from nnlab.networks.objective import METHODS
 from nnlab.tabular import problem as problems
 from nnlab.tabular.model import TableModel
 from nnlab.tabular.recipe import OPTIMIZERS, PENALTIES, Recipe, scores

@@ -4,7 +4,7 @@ from importlib import resources
 
 import numpy as np
 
-from nnlab import arguments
+from nnlab._support import arguments
 from nnlab.datasets.dataset import Dataset
 
 _LAST_TRAINING_YEAR = 1920

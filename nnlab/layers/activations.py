@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnlab import arguments
-from nnlab.arrays import Params
+from nnlab._support import arguments
+from nnlab._support.arrays import Params
 from nnlab.layers.base import Layer
 from nnlab.layers.initializers import GLOROT, GLOROT_TIMES_4, HE, Initializer
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from nnlab.arrays import Params, Shape
+from nnlab._support.arrays import Params, Shape
 
 
 class Layer(abc.ABC):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnlab.arrays import Shape
+from nnlab._support.arrays import Shape
 
 
 class Geometry(NamedTuple):

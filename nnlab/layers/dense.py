@@ -5,8 +5,8 @@ import dataclasses
 import jax
 from jax.typing import DTypeLike
 
-from nnlab import arguments
-from nnlab.arrays import Params, Shape
+from nnlab._support import arguments
+from nnlab._support.arrays import Params, Shape
 from nnlab.layers.initializers import Affine
 
 

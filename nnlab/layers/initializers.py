@@ -7,8 +7,8 @@ from typing import ClassVar, TypeAlias
 import jax
 from jax.typing import DTypeLike
 
-from nnlab import arguments
-from nnlab.arrays import Params, Shape
+from nnlab._support import arguments
+from nnlab._support.arrays import Params, Shape
 from nnlab.layers.base import Layer
 
 Initializer: TypeAlias = Callable[..., jax.Array]

@@ -7,8 +7,8 @@ import math
 import jax
 import jax.numpy as jnp
 
-from nnlab import arguments
-from nnlab.arrays import Params
+from nnlab._support import arguments
+from nnlab._support.arrays import Params
 from nnlab.layers.base import Layer
 
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from nnlab import arguments
-from nnlab.arrays import AnyArray, Params, Shape
+from nnlab._support import arguments
+from nnlab._support.arrays import AnyArray, Params, Shape
 from nnlab.layers.base import Layer
 
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from nnlab import arguments
-from nnlab.arrays import Params, Shape
+from nnlab._support import arguments
+from nnlab._support.arrays import Params, Shape
 from nnlab.layers.initializers import Affine
 
 

@@ -6,7 +6,7 @@ import math
 import jax
 from jax.typing import DTypeLike
 
-from nnlab.arrays import Params, Shape
+from nnlab._support.arrays import Params, Shape
 from nnlab.layers.base import Layer
 
 

@@ -6,17 +6,17 @@ from typing import Any
 
 import jax
 
-from nnlab import arguments
-from nnlab.arrays import Params, as_float_rows
+from nnlab._support import arguments
+from nnlab._support.arrays import Params, as_float_rows
 from nnlab.layers.activations import Sigmoid, as_activation
 from nnlab.layers.base import Layer
 from nnlab.layers.dense import Dense
 from nnlab.layers.noise import Noise
-from nnlab.layout import Slot
-from nnlab.losses import SigmoidCrossEntropy
 from nnlab.models.compose import Trained, assemble, stack
-from nnlab.network import Network
-from nnlab.objective import Objective
+from nnlab.networks.layout import Slot
+from nnlab.networks.losses import SigmoidCrossEntropy
+from nnlab.networks.network import Network
+from nnlab.networks.objective import Objective
 
 
 def autoencoder(

@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Sequence
 
-from nnlab import arguments
-from nnlab.arrays import Params
-from nnlab.layout import Slot
-from nnlab.network import Network
+from nnlab._support import arguments
+from nnlab._support.arrays import Params
+from nnlab.networks.layout import Slot
+from nnlab.networks.network import Network
 
 Trained = tuple[Network, Params]
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from nnlab import arguments
+from nnlab._support import arguments
 from nnlab.layers.activations import as_activation
 from nnlab.layers.base import Layer
 from nnlab.layers.dense import Dense
 from nnlab.layers.initializers import Initializer
 from nnlab.layers.noise import Dropout
-from nnlab.network import Network
+from nnlab.networks.network import Network
 
 
 def mlp(

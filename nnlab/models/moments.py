@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnlab.arrays import as_array, check_column_order, refuse_not_finite
+from nnlab._support.arrays import as_array, check_column_order, refuse_not_finite
 
 _BLOCK_ROWS = 4096
 

@@ -9,8 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnlab import arguments
-from nnlab.arrays import AnyArray, as_floats, as_rows, is_traced, refuse_not_finite, row_blocks
+from nnlab._support import arguments
+from nnlab._support.arrays import (
+    AnyArray,
+    as_floats,
+    as_rows,
+    is_traced,
+    refuse_not_finite,
+    row_blocks,
+)
 from nnlab.models import moments
 
 _EPS = float(np.finfo(np.float64).eps)

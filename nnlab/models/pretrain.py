@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nnlab import arguments
-from nnlab.arrays import Params, as_float_rows, cast, dtype_of
+from nnlab._support import arguments
+from nnlab._support.arrays import Params, as_float_rows, cast, dtype_of
 from nnlab.layers.activations import Activation, Sigmoid, Tanh
 from nnlab.layers.base import Layer
 from nnlab.layers.dense import Dense
-from nnlab.layout import Slot
-from nnlab.losses import Loss, SigmoidCrossEntropy, SquaredError
 from nnlab.models.autoencoder import halves
 from nnlab.models.compose import assemble
-from nnlab.network import Network
-from nnlab.objective import Method, Objective
+from nnlab.networks.layout import Slot
+from nnlab.networks.losses import Loss, SigmoidCrossEntropy, SquaredError
+from nnlab.networks.network import Network
+from nnlab.networks.objective import Method, Objective
 from nnlab.training.fit import fit
 
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from nnlab.arrays import Params, as_array, refuse_not_finite
+from nnlab._support.arrays import Params, as_array, refuse_not_finite
 from nnlab.layers.activations import Linear
 from nnlab.layers.dense import Dense
 from nnlab.models.autoencoder import halves
 from nnlab.models.pca import with_fixed_sign
-from nnlab.network import Network
+from nnlab.networks.network import Network
 
 
 def principal_angles(a: Any, b: Any) -> np.ndarray:

@@ -9,8 +9,8 @@ import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 
-from nnlab import files
-from nnlab.files import AnyPath
+from nnlab.io import files
+from nnlab.io.files import AnyPath
 
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 """From Okabe and Ito's palette, which colour-blind readers can tell apart."""

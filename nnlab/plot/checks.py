@@ -3,11 +3,11 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from nnlab.checking.flow import GradientFlow
-from nnlab.checking.precision import PrecisionStudy
-from nnlab.checking.report import Report
-from nnlab.checking.taylor import TaylorTest
+from nnlab.gradcheck.report import Report
+from nnlab.gradcheck.taylor import TaylorTest
 from nnlab.plot.canvas import COLOURS, axes, literal, styles
+from nnlab.studies.flow import GradientFlow
+from nnlab.studies.precision_study import PrecisionStudy
 
 _EXACT = 1e-17  # where an error of 0 is drawn on a log scale
 

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from nnlab import arguments
+from nnlab._support import arguments
 from nnlab.plot.canvas import COLOURS, axes
 from nnlab.training.result import Result, Results
 

@@ -10,11 +10,11 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from nnlab.arrays import Params, Shape, as_array, as_rows, named_leaves
-from nnlab.losses import SigmoidCrossEntropy, SoftmaxCrossEntropy
+from nnlab._support.arrays import Params, Shape, as_array, as_rows, named_leaves
 from nnlab.models.pca import PCA
-from nnlab.network import Network
-from nnlab.objective import Objective
+from nnlab.networks.losses import SigmoidCrossEntropy, SoftmaxCrossEntropy
+from nnlab.networks.network import Network
+from nnlab.networks.objective import Objective
 from nnlab.plot.canvas import axes, figure, literal, styles
 
 _GRID = 300

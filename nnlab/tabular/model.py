@@ -9,14 +9,15 @@ from typing import IO, Any
 import jax
 import numpy as np
 
-from nnlab import files, storage
-from nnlab.arrays import Params, row_blocks
-from nnlab.datasets.delimited import is_number
-from nnlab.datasets.table import Selection, Table, position, read_selected
-from nnlab.files import AnyPath
+from nnlab._support.arrays import Params, row_blocks
+from nnlab.io import files
+from nnlab.io.delimited import is_number
+from nnlab.io.files import AnyPath
+from nnlab.io.table import Selection, Table, position, read_selected
+from nnlab.models import storage
 from nnlab.models.autoencoder import encode
 from nnlab.models.pca import PCA
-from nnlab.network import Network
+from nnlab.networks.network import Network
 from nnlab.tabular.scaling import Scaling
 
 OUTPUTS = {

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnlab import datasets
-from nnlab.datasets.table import Table
+from nnlab.io.table import Table
 from nnlab.tabular import targets
 from nnlab.tabular.model import Schema
 from nnlab.tabular.scaling import Scaling, standardising, unscaled

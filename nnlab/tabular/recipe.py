@@ -9,14 +9,14 @@ import jax
 import numpy as np
 import optax
 
-from nnlab import arguments
-from nnlab.arrays import Params
+from nnlab._support import arguments
+from nnlab._support.arrays import Params
 from nnlab.layers.noise import MaskingNoise
-from nnlab.losses import SoftmaxCrossEntropy, SquaredError
 from nnlab.models.autoencoder import autoencoder
 from nnlab.models.mlp import mlp
-from nnlab.objective import Method, Objective
-from nnlab.penalties import L1, L2, WeightElimination
+from nnlab.networks.losses import SoftmaxCrossEntropy, SquaredError
+from nnlab.networks.objective import Method, Objective
+from nnlab.networks.penalties import L1, L2, WeightElimination
 from nnlab.tabular.model import TableModel
 from nnlab.tabular.problem import Problem
 from nnlab.training.metrics import evaluate

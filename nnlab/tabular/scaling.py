@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnlab.arrays import row_blocks
+from nnlab._support.arrays import row_blocks
 
 
 class Scaling(NamedTuple):

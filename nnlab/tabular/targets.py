@@ -4,8 +4,8 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from nnlab.datasets.delimited import is_number
-from nnlab.datasets.table import Table
+from nnlab.io.delimited import is_number
+from nnlab.io.table import Table
 
 Task: TypeAlias = Literal["classification", "regression"]
 

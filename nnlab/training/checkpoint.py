@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from nnlab import files, specs
-from nnlab.arrays import named_leaves
-from nnlab.network import Network
+from nnlab._support.arrays import named_leaves
+from nnlab.io import files, specs
+from nnlab.networks.network import Network
 from nnlab.training.feed import Resident, Streamed, take_rows
 from nnlab.training.loop import Run, Task
 from nnlab.training.placement import placed

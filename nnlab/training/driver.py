@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from nnlab.arrays import Params
-from nnlab.checking.cross_check import cross_check
+from nnlab._support.arrays import Params
+from nnlab.studies.cross_check import cross_check
 from nnlab.training import loop
 from nnlab.training.checkpoint import Checkpoint, History
 from nnlab.training.feed import Resident, Streamed

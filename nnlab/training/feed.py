@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from nnlab.arrays import as_array, row_blocks
-from nnlab.objective import Objective
+from nnlab._support.arrays import as_array, row_blocks
+from nnlab.networks.objective import Objective
 from nnlab.training.metrics import as_pair, check_pair, loss_of_zero_scores
 from nnlab.training.placement import Rows, constrained, place_rows, placed
 from nnlab.training.shuffle import shuffled

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import optax
 
-from nnlab import arguments
-from nnlab.arrays import Params, cast, dtype_of
-from nnlab.files import AnyPath
-from nnlab.objective import Method, Objective
-from nnlab.precision import Precision
+from nnlab._support import arguments
+from nnlab._support.arrays import Params, cast, dtype_of
+from nnlab.io.files import AnyPath
+from nnlab.networks.objective import Method, Objective
+from nnlab.tracing.precision import Precision
 from nnlab.training.driver import Driver
 from nnlab.training.loop import Member
 from nnlab.training.prepare import check_finite, check_objective, continued, prepare

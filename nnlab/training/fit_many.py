@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnlab import arguments
-from nnlab.arrays import Params, dtype_of
-from nnlab.objective import Objective
+from nnlab._support import arguments
+from nnlab._support.arrays import Params, dtype_of
+from nnlab.networks.objective import Objective
 from nnlab.training.driver import Driver
 from nnlab.training.loop import Member
 from nnlab.training.placement import mesh_of, spans_processes

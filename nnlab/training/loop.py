@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from nnlab.arrays import Params
-from nnlab.objective import Objective
-from nnlab.training.members import for_members, moved
+from nnlab._support.arrays import Params
+from nnlab.networks.objective import Objective
+from nnlab.tracing.members import for_members, moved
 from nnlab.training.metrics import Metrics, batch_metrics, mean_metrics
 from nnlab.training.placement import Rows, constrained
 from nnlab.training.plan import Plan

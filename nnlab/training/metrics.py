@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from nnlab.arrays import Params, dtype_of
-from nnlab.losses import Loss
-from nnlab.objective import Objective
-from nnlab.precision import at_precision
+from nnlab._support.arrays import Params, dtype_of
+from nnlab.networks.losses import Loss
+from nnlab.networks.objective import Objective
+from nnlab.tracing.precision import at_precision
 from nnlab.training.placement import Rows
 
 Metrics: TypeAlias = dict[str, jax.Array]

@@ -6,9 +6,9 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from nnlab.network import Network
-from nnlab.objective import Method
-from nnlab.precision import Precision
+from nnlab.networks.network import Network
+from nnlab.networks.objective import Method
+from nnlab.tracing.precision import Precision
 from nnlab.training.placement import mesh_of
 from nnlab.training.settings import Settings
 

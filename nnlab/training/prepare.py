@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from nnlab.arrays import Params, check_column_order, dtype_of
-from nnlab.objective import Objective
+from nnlab._support.arrays import Params, check_column_order, dtype_of
+from nnlab.networks.objective import Objective
 from nnlab.training import loop
 from nnlab.training.driver import Driver
 from nnlab.training.feed import Resident, Streamed, should_stream

@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeAlias
 import jax
 import numpy as np
 
-from nnlab.arrays import Params
-from nnlab.checking.cross_check import CrossReport
+from nnlab._support.arrays import Params
+from nnlab.studies.cross_check import CrossReport
 from nnlab.training.step import State
 
 StopReason: TypeAlias = Literal[

@@ -6,11 +6,11 @@ from typing import Any, TypeAlias
 
 import jax
 
-from nnlab import arguments
-from nnlab.arrays import Params
-from nnlab.files import AnyPath
-from nnlab.objective import METHODS, Method
-from nnlab.precision import PRECISIONS, Precision
+from nnlab._support import arguments
+from nnlab._support.arrays import Params
+from nnlab.io.files import AnyPath
+from nnlab.networks.objective import METHODS, Method
+from nnlab.tracing.precision import PRECISIONS, Precision
 
 Callback: TypeAlias = Callable[[int, Params, dict[str, Any]], Any]
 

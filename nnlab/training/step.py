@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from nnlab import arguments
-from nnlab.arrays import Params, cast
-from nnlab.network import Network
-from nnlab.objective import Method, Objective
-from nnlab.precision import Precision, at_precision
+from nnlab._support import arguments
+from nnlab._support.arrays import Params, cast
+from nnlab.networks.network import Network
+from nnlab.networks.objective import Method, Objective
+from nnlab.tracing.precision import Precision, at_precision
 from nnlab.training.metrics import accuracy_metric
 
 

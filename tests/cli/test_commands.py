@@ -6,8 +6,8 @@ import pytest
 from support import Gain
 
 import nnlab
-from nnlab.checking import suite
 from nnlab.cli import main
+from nnlab.studies import library
 
 
 def test_train_with_no_arguments(tmp_path):
@@ -61,7 +61,7 @@ def test_check_passes_and_covers_everything_shipped(capsys):
 
 
 def test_check_exits_non_zero_on_a_failure(capsys, monkeypatch):
-    monkeypatch.setattr(suite, "LAYERS", {"Gain": (Gain(grad_factor=2), (3,))})
-    monkeypatch.setattr(suite, "PENALTIES", ())
+    monkeypatch.setattr(library, "LAYERS", {"Gain": (Gain(grad_factor=2), (3,))})
+    monkeypatch.setattr(library, "PENALTIES", ())
     assert main(["check"]) == 1
     assert "FAIL: Gain" in capsys.readouterr().out

@@ -1,0 +1,1 @@
+"""Checks of arguments and arrays, placement on devices, and printed tables."""

@@ -1,1 +1,0 @@
-"""Gradient checks: references, verdicts and reports, and studies of the gradient."""

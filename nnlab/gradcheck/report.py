@@ -1,0 +1,114 @@
+"""Results that print as tables, in a terminal and in a notebook, and convert to plain records."""
+
+import abc
+import dataclasses
+import html
+import math
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, TypeAlias
+
+from nnlab._support.printing import html_table, text_table
+
+Verdict: TypeAlias = Literal["pass", "fail", "inconclusive"]
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    """A failure outweighs a doubt, and a doubt outweighs a pass."""
+    return max(verdicts, key=("pass", "inconclusive", "fail").index, default="pass")
+
+
+class Table(abc.ABC):
+    """A result with one dataclass a row."""
+
+    rows: Sequence[Any]
+    columns: ClassVar[Mapping[str, str]]
+    """The fields to print, and their headings."""
+
+    def summary(self) -> list[str]:
+        """The lines under the table."""
+        return []
+
+    def records(self) -> list[dict[str, Any]]:
+        """One flat dict a row, for pandas or JSON. A number that is not finite becomes None."""
+        records = []
+        for row in self.rows:
+            record = dataclasses.asdict(row)
+            record |= {f"mismatch_{k}": v for k, v in (record.pop("mismatch", None) or {}).items()}
+            records.append({name: _plain(value) for name, value in record.items()})
+        return records
+
+    def _cells(self) -> tuple[list[str], list[list[str]], str]:
+        cells = [[_cell(k, _plain(getattr(row, k))) for k in self.columns] for row in self.rows]
+        is_text = (any(isinstance(getattr(r, k), str) for r in self.rows) for k in self.columns)
+        return list(self.columns.values()), cells, "".join("<" if t else ">" for t in is_text)
+
+    def __repr__(self) -> str:
+        lines = [textwrap.fill(line, 100, subsequent_indent="  ") for line in self.summary()]
+        return "\n".join([text_table(*self._cells()), *lines])
+
+    def _repr_html_(self) -> str:
+        lines = "".join(f"<p>{html.escape(line)}</p>" for line in self.summary())
+        return html_table(*self._cells()) + lines
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _cell(name: str, value: Any) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, float):
+        return f"{value:.1%}" if name.endswith("share") else f"{value:.1e}" if value else "0"
+    return str(value)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report(Table):
+    """A check's outcome. Only a pass is truthy.
+
+    Each row has a `name`, a `verdict`, a `reason` and a `sensitivity`.
+    """
+
+    rows: Sequence[Any]
+    notes: Sequence[str] = ()
+
+    @property
+    def verdict(self) -> Verdict:
+        """One of "pass", "fail" and "inconclusive"."""
+        return worst(row.verdict for row in self.rows)
+
+    @property
+    def failures(self) -> list[str]:
+        """The names of the rows that failed."""
+        return [row.name for row in self.rows if row.verdict == "fail"]
+
+    @property
+    def sensitivity(self) -> float:
+        """The smallest relative error that every row would have caught."""
+        return max((row.sensitivity for row in self.rows), default=0.0)
+
+    @property
+    def reason(self) -> str:
+        """The verdict's grounds, in a sentence or two."""
+        if self.verdict == "pass":
+            return f"a relative error of {self.sensitivity:.0e} or more would have been caught"
+        row = next(row for row in self.rows if row.verdict == self.verdict)
+        return _line(row)
+
+    def __bool__(self) -> bool:
+        return self.verdict == "pass"
+
+    def summary(self) -> list[str]:
+        others = [_line(row) for row in self.rows if row.verdict != "pass"]
+        others = [line for line in others if line != self.reason]
+        if len(others) > 8:
+            others[8:] = [f"and {len(others) - 8} more; see records()"]
+        return [f"{self.verdict.upper()}: {self.reason}", *others, *self.notes]
+
+
+def _line(row: Any) -> str:
+    return f"{row.name}: {row.reason}" if row.name else row.reason

@@ -1,0 +1,1 @@
+"""Files: the container, architectures as JSON, and the readers of tables."""

@@ -1,0 +1,57 @@
+"""Architectures as JSON. Reading one only calls classes that nnlab ships or the user passed."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from nnlab.layers import activations, convolution, dense, noise, pooling, recurrent, reshape
+from nnlab.layers.base import Layer
+from nnlab.layers.initializers import Affine, Uniform
+from nnlab.networks.network import Network
+
+_FAMILIES = (activations, convolution, dense, noise, pooling, recurrent, reshape)
+_SHIPPED = {"Network": Network, "Uniform": Uniform} | {
+    name: value
+    for module in _FAMILIES
+    for name, value in vars(module).items()
+    if isinstance(value, type) and issubclass(value, Layer)
+}
+
+
+def to_json(value: Any) -> Any:
+    """A network, or one of its settings, in JSON's types."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, tuple):
+        return [to_json(item) for item in value]
+    if isinstance(value, type) or not (dataclasses.is_dataclass(value) or isinstance(value, Layer)):
+        raise ValueError(
+            f"a layer's setting {value!r} cannot be saved; use numbers, text, tuples or dataclasses"
+        )
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    settings = {field.name: getattr(value, field.name) for field in fields if field.init}
+    if isinstance(value, Affine):  # JAX's initialisers are closures, and only `init` needs them
+        for name in ("initializer", "bias_initializer"):
+            settings[name] = settings[name] if isinstance(settings[name], Uniform) else None
+    name = type(value).__name__
+    origin = "class" if _SHIPPED.get(name) is type(value) else "user_class"
+    return {origin: name, "settings": {k: to_json(v) for k, v in settings.items()}}
+
+
+def from_json(value: Any, classes: Iterable[type]) -> Any:
+    """The inverse of `to_json`, given the user's own classes."""
+    if isinstance(value, list):
+        return tuple(from_json(item, classes) for item in value)
+    if not isinstance(value, dict):
+        return value
+    if "user_class" in value:
+        name = value["user_class"]
+        if (built := next((c for c in classes if c.__name__ == name), None)) is None:
+            raise ValueError(f"it uses a class of your own; pass it as load(path, [{name}])")
+    elif (built := _SHIPPED.get(value["class"])) is None:
+        raise ValueError(f"it uses {value['class']!r}, which this nnlab lacks; upgrade nnlab")
+    return built(**{k: from_json(v, classes) for k, v in value["settings"].items()})

@@ -1,0 +1,107 @@
+"""Weights that are exactly zero or bounded, as optax transformations.
+
+Chain each after the optimiser. Like the penalties, they leave biases and frozen layers alone.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from nnlab._support import arguments
+from nnlab._support.arrays import Params
+from nnlab.networks.network import Network
+
+
+def proximal_l1(
+    net: Network, strength: float, learning_rate: optax.ScalarOrSchedule
+) -> optax.GradientTransformation:
+    """After each step, move each weight by learning_rate × strength towards 0, and stop at 0.
+
+    Give it the optimiser's own learning rate or schedule, and no `L1` in the objective. After
+    `optax.sgd` it then minimises E + strength Σ|w|. After Adam it is a decoupled decay.
+    """
+    strength = arguments.number("strength", strength)
+    if not callable(learning_rate):
+        learning_rate = optax.constant_schedule(arguments.number("learning_rate", learning_rate))
+
+    def shrink(w: jax.Array, count: jax.Array) -> jax.Array:
+        threshold = jnp.asarray(strength * learning_rate(count), w.dtype)
+        return w - jnp.clip(w, -threshold, threshold)
+
+    return _projection(net, shrink)
+
+
+def max_norm(net: Network, limit: float) -> optax.GradientTransformation:
+    """After each step, scale down each unit's incoming weights whose norm exceeds `limit`."""
+    limit = arguments.positive("limit", limit)
+
+    def bound(w: jax.Array, count: jax.Array) -> jax.Array:
+        norms = jnp.sqrt((w * w).sum(tuple(range(w.ndim - 1)), keepdims=True))
+        return w * (limit / jnp.maximum(norms, limit))
+
+    return _projection(net, bound)
+
+
+def keep_zeros(net: Network) -> optax.GradientTransformation:
+    """Hold at 0 the weights that are 0 when training starts, such as those that `prune` cut."""
+    _check(net)
+
+    def init(params: Params) -> Params:
+        return jax.tree.map(lambda w: w == 0, params)
+
+    def update(updates: Params, cut: Params, params: Any = None) -> tuple[Params, Params]:
+        return net.map_weights(lambda u, zero: jnp.where(zero, 0, u), updates, cut), cut
+
+    return optax.GradientTransformation(init, update)
+
+
+def prune(net: Network, params: Params, share: float) -> Params:
+    """`params` with the smallest `share` of all the weights set to 0."""
+    if arguments.number("share", share) > 1:
+        raise ValueError(f"share must be from 0 to 1, got {share}")
+    params, sizes = _sizes(net, params)
+    cut = np.zeros(len(sizes), bool)
+    cut[np.argsort(sizes, kind="stable")[: round(share * len(sizes))]] = True
+    ends = np.cumsum([w.size for w in jax.tree.leaves(net.weights(params))])
+    masks = iter(np.split(cut, ends))
+    return net.map_weights(lambda w: jnp.where(next(masks).reshape(w.shape), 0, w), params)
+
+
+def sparsity(net: Network, params: Params, below: float = 0.0) -> float:
+    """The share of the weights that are 0, or no larger than `below`."""
+    return float(np.mean(_sizes(net, params)[1] <= arguments.number("below", below)))
+
+
+def _check(net: Network) -> None:
+    arguments.spec("net", net, Network, "nnlab.mlp((64, 32, 10))")
+
+
+def _sizes(net: Network, params: Params) -> tuple[Params, np.ndarray]:
+    _check(net)
+    params = net.check_params(params)
+    if not (weights := jax.tree.leaves(net.weights(params))):
+        raise ValueError("net has no weights outside its frozen layers")
+    return params, abs(np.concatenate([np.ravel(w) for w in weights]))
+
+
+def _projection(
+    net: Network, project: Callable[[jax.Array, jax.Array], jax.Array]
+) -> optax.GradientTransformation:
+    """Changes the updates so that each weight lands on project(weight + update, step count)."""
+    _check(net)
+
+    def update(
+        updates: Params, count: jax.Array, params: Params | None = None
+    ) -> tuple[Params, jax.Array]:
+        if params is None:
+            raise ValueError(
+                "this transformation needs the parameters: update(grads, state, params)"
+            )
+        projected = net.map_weights(lambda u, w: project(w + u, count) - w, updates, params)
+        return projected, optax.safe_increment(count)
+
+    return optax.GradientTransformation(lambda _: jnp.zeros((), jnp.int32), update)

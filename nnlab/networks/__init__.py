@@ -1,0 +1,1 @@
+"""Networks: the sweep and the δ recursion, losses, penalties and the objective."""

@@ -1,0 +1,1 @@
+"""Checks and studies of a network, layer by layer."""

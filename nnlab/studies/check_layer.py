@@ -1,0 +1,106 @@
+"""Test one layer's backward rule, at points chosen to expose faults."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from nnlab._support.arrays import Params, Shape
+from nnlab.gradcheck.diagnosis import first_not_finite
+from nnlab.gradcheck.probes import away_from_zero, typical
+from nnlab.gradcheck.report import worst
+from nnlab.gradcheck.subject import pinned_notes
+from nnlab.layers.base import Layer
+from nnlab.networks.losses import SquaredError
+from nnlab.networks.network import Network
+from nnlab.networks.objective import Objective
+from nnlab.studies.cross_check import CrossReport, finite_as_given, traces, widened
+from nnlab.studies.rules import RuleCheck, check_rule, layer_rule
+from nnlab.tracing.bare import full_precision
+
+_ROWS = 7
+_SCALES = {"ordinary inputs": 1.0, "saturating inputs": 8.0, "small inputs": 0.01}
+_EXTREME = 100.0  # eˢ overflows float32 here
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class LayerReport(CrossReport):
+    """The outcome of `check_layer`. Each row is its quantity's worst over all the points."""
+
+    columns: ClassVar = {k: v for k, v in CrossReport.columns.items() if k != "network_error"}
+
+
+def check_layer(layer: Layer, in_shape: Shape, x: Any = None) -> LayerReport:
+    """Test `layer.backward` against `jax.grad` and differences, for inputs of `in_shape`.
+
+    The parameters are moved off their starting values, so no bias is 0 and no gain is 1. The
+    incoming δ is random. Inputs are ordinary, saturating and small, with and without a key; and at
+    a size of 100 in float32 the results must be finite. For a layer that accepts only some inputs,
+    pass a batch `x` to use in their place.
+
+    >>> import nnlab
+    >>> check_layer(nnlab.Dense(3), (5,)).verdict
+    'pass'
+    """
+    net = Network([layer], in_shape)
+    (slot,), rng = net.slots, np.random.default_rng(0)
+    objective = Objective(net, SquaredError())
+    normal = rng.standard_normal((_ROWS, *net.input_shape))
+    points = (
+        {"the given inputs": x} if x is not None else {k: s * normal for k, s in _SCALES.items()}
+    )
+    keys = {"": None} | ({" with a key": jax.random.key(0)} if slot.is_random else {})
+    params = jax.tree.map(lambda leaf: _moved(leaf, rng), net.init(jax.random.key(0)))
+
+    heard: list[list[RuleCheck]] = []
+    with full_precision():
+        for label, batch in points.items():
+            delta = away_from_zero(rng, (len(batch), *net.output_shape))
+            wide, inputs, _ = widened(objective, params, batch, delta)
+            for suffix, key in keys.items():
+                if found := first_not_finite(np.asarray(net.apply(wide, inputs, key))):
+                    reason = f"at {label} forward is not finite ({found}); pass valid inputs as x="
+                    row = RuleCheck(slot.name, "output", "layer δ", "inconclusive", reason)
+                    return LayerReport([*_worst_of(heard), row])
+                own = slot.params_in(wide)
+                rows = check_rule(
+                    layer_rule(slot.name, layer, own, np.asarray(inputs), key, delta), inputs.dtype
+                )
+                heard.append([_at(row, label + suffix) for row in rows])
+    rows = _worst_of(heard)
+    if LayerReport(rows) and x is None:
+        rows = _finite_at_extremes(objective, params, rows, _EXTREME * np.sign(normal))
+    return LayerReport(rows, pinned_notes(inputs.dtype))
+
+
+def _moved(leaf: jax.Array, rng: np.random.Generator) -> np.ndarray:
+    start = np.asarray(leaf)
+    return (start + 0.3 * typical(start) * away_from_zero(rng, start.shape)).astype(np.float32)
+
+
+def _at(row: RuleCheck, point: str) -> RuleCheck:
+    return dataclasses.replace(row, reason=f"at {point}, {row.reason}") if row.reason else row
+
+
+def _worst_of(heard: Sequence[Sequence[RuleCheck]]) -> list[RuleCheck]:
+    result = []
+    for same in zip(*heard, strict=True):
+        verdict = worst(row.verdict for row in same)
+        result.append(next(row for row in same if row.verdict == verdict))
+    return result
+
+
+def _finite_at_extremes(
+    objective: Objective, params: Params, rows: list[RuleCheck], x: np.ndarray
+) -> list[RuleCheck]:
+    """A layer whose true output overflows there, such as eˢ, is not at fault."""
+    y = np.ones((len(x), *objective.net.output_shape))
+    with full_precision():
+        (exact,) = traces(objective, (*widened(objective, params, x, y), None), ("backprop",))
+        if not all(abs(leaf).max() < 1e30 for leaf in jax.tree.leaves(exact)):
+            return rows
+        with jax.enable_x64(False):
+            narrow = traces(objective, (*objective.check_inputs(params, x, y), None))
+    return finite_as_given(objective, rows, narrow, f" in float32 at inputs of ±{_EXTREME:g}")

@@ -1,0 +1,127 @@
+"""Check every layer, loss and penalty that nnlab ships, on the current device."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from nnlab._support.arrays import Params, Shape
+from nnlab.gradcheck.report import Report, Verdict
+from nnlab.layers.activations import ACTIVATIONS
+from nnlab.layers.base import Layer
+from nnlab.layers.convolution import Conv2D
+from nnlab.layers.dense import Dense
+from nnlab.layers.initializers import Uniform
+from nnlab.layers.noise import Dropout, GaussianNoise, MaskingNoise, SaltPepperNoise
+from nnlab.layers.pooling import AvgPool2D, MaxPool2D
+from nnlab.layers.recurrent import RNN
+from nnlab.layers.reshape import Flatten
+from nnlab.networks.losses import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy, SquaredError
+from nnlab.networks.network import Network
+from nnlab.networks.objective import Objective
+from nnlab.networks.penalties import L1, L2, Penalty, WeightElimination
+from nnlab.studies.check_layer import check_layer
+from nnlab.studies.cross_check import CrossReport, cross_check
+from nnlab.studies.precision_study import precision_study
+
+LAYERS: dict[str, tuple[Layer, Shape]] = {
+    "Dense": (Dense(3), (5,)),
+    "Dense, no bias": (Dense(3, bias=False), (5,)),
+    **{type(layer).__name__: (layer, (5,)) for layer in ACTIVATIONS.values()},
+    "Dropout": (Dropout(0.3), (5,)),
+    "MaskingNoise": (MaskingNoise(0.3), (5,)),
+    "GaussianNoise": (GaussianNoise(0.3), (5,)),
+    "SaltPepperNoise": (SaltPepperNoise(0.3), (5,)),
+    "Conv2D": (Conv2D(3, (3, 2)), (6, 5, 2)),
+    "Conv2D, same, stride 2": (Conv2D(3, 3, stride=2, padding="same"), (6, 5, 9)),
+    "MaxPool2D": (MaxPool2D(2), (6, 5, 2)),
+    "AvgPool2D": (AvgPool2D(2), (6, 5, 2)),
+    "Flatten": (Flatten(), (6, 5, 2)),
+    "RNN": (RNN(3), (4, 2)),
+    "RNN, sequences": (RNN(3, return_sequences=True), (4, 2)),
+}
+LOSSES: tuple[Loss, ...] = (SquaredError(), SigmoidCrossEntropy(), SoftmaxCrossEntropy())
+PENALTIES: tuple[Penalty, ...] = (L2(0.1), L1(0.1), WeightElimination(0.1, scale=0.5))
+
+_FLOAT32_LIMIT = 2e-5  # true float32 gives about 2e-7 here, and TF32 about 5e-4
+
+
+@dataclasses.dataclass(frozen=True)
+class PartCheck:
+    """The verdict on one shipped part, with its worst errors."""
+
+    name: str
+    kind: str
+    verdict: Verdict
+    reason: str
+    error: float
+    numerical_error: float | None = None
+    sensitivity: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class SuiteReport(Report):
+    """The outcome of `check_library`."""
+
+    columns: ClassVar = {
+        "name": "part",
+        "kind": "kind",
+        "error": "vs jax.grad",
+        "numerical_error": "vs numerical",
+        "verdict": "verdict",
+    }
+
+
+def check_library() -> SuiteReport:
+    """Qualify a device or a JAX release. An error in one part fails that part alone."""
+    rows = []
+    for name, kind, check in _parts():
+        try:
+            rows.append(_summarised(name, kind, check()))
+        except Exception as error:  # a backend may refuse an operation, and that is a finding
+            rows.append(PartCheck(name, kind, "fail", f"{type(error).__name__}: {error}", np.nan))
+    rows.append(_float32())
+    return SuiteReport(rows, [f"jax {jax.__version__} on {jax.devices()[0].device_kind}"])
+
+
+def _parts() -> Iterator[tuple[str, str, Callable[[], CrossReport]]]:
+    for name, (layer, shape) in LAYERS.items():
+        yield name, "layer", functools.partial(check_layer, layer, shape)
+    for loss in LOSSES:
+        yield type(loss).__name__, "loss", functools.partial(_in_a_network, loss, None)
+    for penalty in PENALTIES:
+        yield (
+            type(penalty).__name__,
+            "penalty",
+            functools.partial(_in_a_network, LOSSES[0], penalty),
+        )
+
+
+def _problem(loss: Loss, penalty: Penalty | None, width: int) -> tuple[Objective, Params, Any, Any]:
+    hidden, output = (Dense(size, bias_initializer=Uniform(0.5)) for size in (width, 3))
+    net, rng = Network([hidden, ACTIVATIONS["tanh"], output], (width,)), np.random.default_rng(0)
+    x, y = rng.standard_normal((width, width)), rng.dirichlet(np.ones(3), width)
+    return Objective(net, loss, penalty), net.init(jax.random.key(0)), x, y
+
+
+def _in_a_network(loss: Loss, penalty: Penalty | None) -> CrossReport:
+    return cross_check(*_problem(loss, penalty, width=5))
+
+
+def _summarised(name: str, kind: str, report: CrossReport) -> PartCheck:
+    error, numerical = np.fmax.reduce([(row.error, row.numerical_error) for row in report.rows])
+    return PartCheck(
+        name, kind, report.verdict, report.reason, error, numerical, report.sensitivity
+    )
+
+
+def _float32() -> PartCheck:
+    """The checks above run in float64. Training does not, and a device may cut corners there."""
+    study = precision_study(*_problem(LOSSES[0], None, width=64), precisions=["float32"])
+    error = float(np.max([row.error for row in study.rows]))
+    verdict: Verdict = "pass" if error < _FLOAT32_LIMIT else "fail"
+    reason = f"a float32 gradient is {error:.1e} from float64's"
+    return PartCheck("float32 gradient", "device", verdict, reason, error)

@@ -1,0 +1,109 @@
+"""What lower precision costs in the gradient, layer by layer."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nnlab._support import arguments
+from nnlab._support.arrays import Params, cast
+from nnlab.gradcheck.probes import norm, ratio
+from nnlab.gradcheck.report import Table
+from nnlab.networks.objective import METHODS, Method, Objective
+from nnlab.studies.cross_check import traces, widened
+from nnlab.tracing.bare import full_precision
+from nnlab.tracing.precision import at_precision, emulating_tensorfloat32, has_tensorfloat32
+
+FORMATS = ("float32", "tensorfloat32", "bfloat16", "float16")
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerPrecision:
+    """One layer's gradient in one precision by one method."""
+
+    layer: str
+    precision: str
+    emulated: bool
+    method: Method
+    error: float
+    """‖gradient − float64's‖ / ‖float64's‖; NaN if the gradient overflowed."""
+    underflow_share: float
+    """Of the elements that are not 0 in float64, the share that is 0 here."""
+
+    @property
+    def label(self) -> str:
+        return self.precision + (" (emulated)" if self.emulated else "")
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class PrecisionStudy(Table):
+    """The outcome of `precision_study`."""
+
+    rows: Sequence[LayerPrecision]
+
+    columns: ClassVar = {
+        "label": "precision",
+        "layer": "layer",
+        "method": "method",
+        "error": "error",
+        "underflow_share": "underflow",
+    }
+
+
+def precision_study(
+    objective: Objective,
+    params: Params,
+    x: Any,
+    y: Any,
+    key: jax.Array | None = None,
+    precisions: Sequence[str] = FORMATS,
+) -> PrecisionStudy:
+    """The error of each layer's gradient against float64, in each precision, by both methods.
+
+    In bfloat16 and float16, the parameters, the data and every layer's output have that type. In
+    tensorfloat32 only the operands of matmuls and convolutions are rounded; a device without that
+    format emulates it, and the rows say so.
+    """
+    rows = []
+    with full_precision():
+        params, x, y = widened(objective, params, x, y)
+        (exact,) = traces(objective, (params, x, y, key), ("autodiff",))
+        for precision in precisions:
+            arguments.choice("each of precisions", precision, FORMATS)
+            emulated = precision == "tensorfloat32" and not has_tensorfloat32()
+            found = {
+                method: _gradient(objective, (params, x, y, key), method, precision, emulated)
+                for method in METHODS
+            }
+            for name in (name for name in objective.net.names if name in exact.grads):
+                reference = _flat(exact.grads[name])
+                for method, grads in found.items():
+                    own = _flat(grads[name])
+                    error = ratio(norm(own - reference), norm(reference))
+                    lost = ratio(np.sum((own == 0) & (reference != 0)), np.sum(reference != 0))
+                    rows.append(LayerPrecision(name, precision, emulated, method, error, lost))
+    return PrecisionStudy(rows)
+
+
+def _gradient(
+    objective: Objective, inputs: tuple[Any, ...], method: Method, precision: str, emulated: bool
+) -> Params:
+    dtype = jnp.float32 if precision == "tensorfloat32" else jnp.dtype(precision)
+
+    def gradient(params: Params, x: jax.Array, y: jax.Array, key: jax.Array | None) -> Params:
+        return objective.value_and_grad(cast(params, dtype), x, y, key, method)[1]
+
+    if precision == "tensorfloat32":
+        rounded = (
+            emulating_tensorfloat32(gradient) if emulated else at_precision(gradient, precision)
+        )
+        return jax.jit(rounded)(*inputs)
+    # Fused code would otherwise be free to keep intermediate results in float32.
+    return jax.jit(gradient, compiler_options={"xla_allow_excess_precision": False})(*inputs)
+
+
+def _flat(tree: Any) -> np.ndarray:
+    return np.concatenate([np.asarray(leaf, np.float64).ravel() for leaf in jax.tree.leaves(tree)])

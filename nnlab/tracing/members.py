@@ -1,0 +1,105 @@
+"""Running a function of one run on a whole stack of runs."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Literal, primitives
+
+from nnlab.tracing.jaxprs import with_products
+
+_CALLS = {primitives.jit_p: "jaxpr", primitives.closed_call_p: "call_jaxpr"}
+_BROADCASTING = {
+    *("add", "add_any", "sub", "mul", "div", "max", "min", "select_n"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor"),
+}
+
+
+def for_members(function: Callable[..., Any], axis: int | None) -> Callable[..., Any]:
+    """`function`, for arguments and results that have members along `axis`, if there is one."""
+    if axis is None:
+        return function
+    return jax.vmap(function) if axis == 0 else _members_last(function)
+
+
+def moved(tree: Any, source: int | None, destination: int | None) -> Any:
+    """`tree` with its member axis elsewhere."""
+    if source is None or destination is None:
+        return tree
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, source, destination), tree)
+
+
+def _members_last(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`vmap` for tiny networks, whose own axes are too short to fill a vector register.
+
+    A plain `vmap` moves the member axis to the front and makes hundreds of tiny matmuls. This maps
+    each operation on its own, so the axis stays last, and writes each matmul as a sum of products.
+    """
+
+    def run(*args: Any) -> Any:
+        one = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[:-1], leaf.dtype), args)
+        traced, shapes = jax.make_jaxpr(with_products(function, _as_sum), return_shape=True)(*one)
+        leaves = jax.tree.leaves(args)
+        outputs = [
+            value if mapped else jnp.repeat(jnp.asarray(value)[..., None], leaves[0].shape[-1], -1)
+            for value, mapped in _interpret(traced, [(leaf, True) for leaf in leaves])
+        ]
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+    return run
+
+
+def _interpret(closed: Any, inputs: Sequence[tuple[Any, bool]]) -> list[tuple[Any, bool]]:
+    """Evaluate a closed jaxpr on (value, whether it has a member axis) pairs."""
+    jaxpr, consts = closed.jaxpr, [(const, False) for const in closed.consts]
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
+
+    def read(atom: Any) -> tuple[Any, bool]:
+        return (atom.val, False) if isinstance(atom, Literal) else known[atom]
+
+    for eqn in jaxpr.eqns:
+        operands = [read(atom) for atom in eqn.invars]
+        if eqn.primitive in _CALLS:
+            results = _interpret(eqn.params[_CALLS[eqn.primitive]], operands)
+        else:
+            mapped = any(has_members for _, has_members in operands)
+            values = _mapped(eqn, operands) if mapped else _bind(eqn, *(v for v, _ in operands))
+            results = [(value, mapped) for value in values]
+        known.update(zip(eqn.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _mapped(eqn: JaxprEqn, operands: Sequence[tuple[Any, bool]]) -> list[Any]:
+    """One operation with members last. `vmap` would pass the ones named here through the front."""
+    name, first = eqn.primitive.name, operands[0][0]
+    members = next(value.shape[-1] for value, mapped in operands if mapped)
+    shape = (*getattr(eqn.outvars[0].aval, "shape", ()), members)
+    if name == "broadcast_in_dim":
+        axes = (*eqn.params["broadcast_dimensions"], len(shape) - 1)
+        return [jax.lax.broadcast_in_dim(first, shape, axes)]
+    if name == "reshape" and eqn.params["dimensions"] is None:
+        return [first.reshape(shape)]
+    if name in _BROADCASTING:
+        whole = (v if mapped else jnp.asarray(v)[..., None] for v, mapped in operands)
+        return _bind(eqn, *(jnp.broadcast_to(value, shape) for value in whole))
+    bind = jax.vmap(functools.partial(_bind, eqn), [-1 if m else None for _, m in operands], -1)
+    return bind(*(value for value, _ in operands))
+
+
+def _bind(eqn: JaxprEqn, *operands: Any) -> list[Any]:
+    result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def _as_sum(eqn: JaxprEqn, a: jax.Array, b: jax.Array) -> jax.Array:
+    if eqn.primitive is primitives.dot_general_p:
+        (left, right), (batch, _) = eqn.params["dimension_numbers"]
+        if len(left) == 1 and not batch and 0 < a.shape[left[0]] <= 32:
+            result: Any = eqn.outvars[0].aval
+            a, b = a.astype(result.dtype), b.astype(result.dtype)
+            pairs = zip(jnp.unstack(a, axis=left[0]), jnp.unstack(b, axis=right[0]), strict=True)
+            outer = (u.reshape(-1, 1) * v.reshape(1, -1) for u, v in pairs)
+            return functools.reduce(jnp.add, outer).reshape(result.shape)
+    return eqn.primitive.bind(a, b, **eqn.params)

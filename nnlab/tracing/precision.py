@@ -1,0 +1,64 @@
+"""The precision of matmuls and convolutions."""
+
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+
+from nnlab._support import arguments
+from nnlab.tracing.jaxprs import with_products
+
+Precision: TypeAlias = Literal["float32", "tensorfloat32", "bfloat16"]
+PRECISIONS: tuple[Precision, ...] = ("float32", "tensorfloat32", "bfloat16")
+
+
+def at_precision(function: Callable[..., Any], precision: str) -> Callable[..., Any]:
+    """`function` of arrays, with every product in it, forward and backward, at `precision`.
+
+    "float32" is the arrays' full precision on every backend. "tensorfloat32" allows a device that
+    has the format to use it. "bfloat16" rounds the operands alone; sums keep the arrays' type.
+    """
+    if arguments.choice("precision", precision, PRECISIONS) == "bfloat16":
+        # JAX's setting of that name only means "the default", which on a GPU is TF32.
+        return with_products(function, _in_bfloat16)
+
+    def run(*args: Any) -> Any:
+        with jax.default_matmul_precision("highest" if precision == "float32" else "high"):
+            return function(*args)
+
+    return run
+
+
+def has_tensorfloat32() -> bool:
+    """Whether the default device computes in that format when allowed to."""
+    device = jax.devices()[0]
+    return "NVIDIA" in device.device_kind and float(getattr(device, "compute_capability", 0)) >= 8
+
+
+def emulating_tensorfloat32(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, with the operands of its products rounded to TF32's 10 bits."""
+
+    def product(eqn: JaxprEqn, a: jax.Array, b: jax.Array) -> jax.Array:
+        rounded = (jax.lax.reduce_precision(v, exponent_bits=8, mantissa_bits=10) for v in (a, b))
+        return eqn.primitive.bind(*rounded, **eqn.params)
+
+    return with_products(at_precision(function, "float32"), product)
+
+
+def _in_bfloat16(eqn: JaxprEqn, a: jax.Array, b: jax.Array) -> jax.Array:
+    if not jnp.issubdtype(a.dtype, jnp.floating):
+        return eqn.primitive.bind(a, b, **eqn.params)
+    result: Any = eqn.outvars[0].aval
+    params = eqn.params | {"precision": None, "preferred_element_type": jnp.dtype("float32")}
+
+    def native(a: jax.Array, b: jax.Array) -> jax.Array:
+        return eqn.primitive.bind(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), **params)
+
+    def on_cpu(a: jax.Array, b: jax.Array) -> jax.Array:
+        """The same numbers. The CPU backend lacks some products of bfloat16 into float32."""
+        rounded = (jax.lax.reduce_precision(v.astype(jnp.float32), 8, 7) for v in (a, b))
+        return eqn.primitive.bind(*rounded, **params)
+
+    return jax.lax.platform_dependent(a, b, cpu=on_cpu, default=native).astype(result.dtype)
