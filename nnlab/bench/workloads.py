@@ -17,8 +17,7 @@ from nnlab.bench.cases import Case
 from nnlab.bench.timing import memory_limit
 from nnlab.models.pca import pca
 from nnlab.networks.objective import Objective
-from nnlab.tracing.bare import full_precision
-from nnlab.tracing.precision import at_precision
+from nnlab.tracing.precision import at_precision, full_precision
 from nnlab.training.fit import fit
 from nnlab.training.fit_many import fit_many
 from nnlab.training.step import State, init_state, step

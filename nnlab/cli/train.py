@@ -10,7 +10,7 @@ from typing import Any
 
 import nnlab
 from nnlab.cli import reading
-from nnlab.io.table import read_table
+from nnlab.io.read import read_table
 from nnlab.layers.activations import ACTIVATIONS
 from nnlab.networks.objective import METHODS
 from nnlab.tabular import problem as problems

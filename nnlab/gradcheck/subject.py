@@ -11,7 +11,8 @@ import numpy as np
 
 from nnlab._support.arrays import is_traced
 from nnlab.gradcheck.probes import Probes, away_from_zero, norm
-from nnlab.tracing.bare import Program, full_precision
+from nnlab.tracing.bare import Program
+from nnlab.tracing.precision import full_precision
 
 Leaves: TypeAlias = Sequence[np.ndarray]
 

@@ -18,7 +18,7 @@ from nnlab.networks.network import Network
 from nnlab.networks.objective import Objective
 from nnlab.studies.cross_check import CrossReport, finite_as_given, traces, widened
 from nnlab.studies.rules import RuleCheck, check_rule, layer_rule
-from nnlab.tracing.bare import full_precision
+from nnlab.tracing.precision import full_precision
 
 _ROWS = 7
 _SCALES = {"ordinary inputs": 1.0, "saturating inputs": 8.0, "small inputs": 0.01}

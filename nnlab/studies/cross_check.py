@@ -24,7 +24,8 @@ from nnlab.studies.rules import (
     loss_rule,
     penalty_rule,
 )
-from nnlab.tracing.bare import Program, full_precision
+from nnlab.tracing.bare import Program
+from nnlab.tracing.precision import full_precision
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

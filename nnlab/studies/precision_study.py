@@ -14,8 +14,12 @@ from nnlab.gradcheck.probes import norm, ratio
 from nnlab.gradcheck.report import Table
 from nnlab.networks.objective import METHODS, Method, Objective
 from nnlab.studies.cross_check import traces, widened
-from nnlab.tracing.bare import full_precision
-from nnlab.tracing.precision import at_precision, emulating_tensorfloat32, has_tensorfloat32
+from nnlab.tracing.precision import (
+    at_precision,
+    emulating_tensorfloat32,
+    full_precision,
+    has_tensorfloat32,
+)
 
 FORMATS = ("float32", "tensorfloat32", "bfloat16", "float16")
 

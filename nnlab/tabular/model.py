@@ -13,7 +13,8 @@ from nnlab._support.arrays import Params, row_blocks
 from nnlab.io import files
 from nnlab.io.delimited import is_number
 from nnlab.io.files import AnyPath
-from nnlab.io.table import Selection, Table, position, read_selected
+from nnlab.io.read import read_selected
+from nnlab.io.table import Selection, Table, position
 from nnlab.models import storage
 from nnlab.models.autoencoder import encode
 from nnlab.models.pca import PCA

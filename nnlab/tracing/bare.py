@@ -1,35 +1,20 @@
 """Functions as traced programs: rules set aside, precision read off, compiled once."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, primitives
 
-from nnlab.tracing.jaxprs import as_call, rewritten
+from nnlab.tracing import dtypes
+from nnlab.tracing.jaxprs import as_call, equations, rewritten
 
 _WITH_RULE = (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
 _PROGRAM = (Jaxpr, ClosedJaxpr)
-
-
-@contextlib.contextmanager
-def full_precision() -> Iterator[bool]:
-    """Float64 and exact matmuls inside the block. Yields whether the caller had x64 on."""
-    callers_x64 = jax.dtypes.canonicalize_dtype(float) == np.float64
-    with (
-        jax.enable_x64(True),
-        jax.default_matmul_precision("highest"),
-        jax.numpy_dtype_promotion("standard"),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        np.errstate(all="ignore"),
-    ):
-        yield callers_x64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +34,8 @@ class Program:
 
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
         traced, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)
-        self.has_rules = any(_is_rule(eqn) for eqn in _equations(traced.jaxpr))
-        self.iterates = any(eqn.primitive is primitives.while_p for eqn in _equations(traced.jaxpr))
+        self.has_rules = any(_is_rule(eqn) for eqn in equations(traced.jaxpr))
+        self.iterates = any(eqn.primitive is primitives.while_p for eqn in equations(traced.jaxpr))
         # The constants become arguments, so that new data is seen and compiles nothing.
         self._jaxpr = rewritten(traced.jaxpr, _without_rule)
         self._consts = [jnp.asarray(const) for const in traced.consts]
@@ -67,12 +52,12 @@ class Program:
     @property
     def precision(self) -> np.dtype:
         """The narrowest float type that the arguments pass through."""
-        return _narrowest(_dependent_dtypes(self._jaxpr, self._jaxpr.invars))
+        return dtypes.narrowest(self._jaxpr)
 
     @property
     def has_narrow_arithmetic(self) -> bool:
         """Whether sums or products below float64 reach the result, if only of constants."""
-        return _has_narrow_arithmetic(self._jaxpr)
+        return dtypes.has_narrow_arithmetic(self._jaxpr)
 
 
 @functools.lru_cache(maxsize=256)
@@ -84,13 +69,6 @@ def _compiled(code: _Code) -> tuple[Callable[..., Any], Callable[..., Any]]:
         return jax.vjp(functools.partial(run, consts), args)[1](cotangents)[0]
 
     return jax.jit(run), jax.jit(pull_back)
-
-
-def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from _equations(inner)
 
 
 def _is_rule(eqn: JaxprEqn) -> bool:
@@ -131,41 +109,3 @@ def _operations(jaxpr: Jaxpr) -> Hashable:
         for eqn in jaxpr.eqns
     )
     return inputs, steps, tuple(map(atom, jaxpr.outvars))
-
-
-def _floats(atoms: Sequence[Any]) -> set[Any]:
-    variables = (atom for atom in atoms if not isinstance(atom, Literal))
-    return {v for v in variables if jnp.issubdtype(getattr(v.aval, "dtype", int), jnp.inexact)}
-
-
-def _narrowest(dtypes: Iterator[np.dtype]) -> np.dtype:
-    return max((np.dtype(np.float64), *dtypes), key=lambda dtype: float(jnp.finfo(dtype).eps))
-
-
-def _dependent_dtypes(jaxpr: Jaxpr, sources: Sequence[Any]) -> Iterator[np.dtype]:
-    dependent = _floats(sources)
-    for eqn in jaxpr.eqns:
-        if reached := dependent & _floats(eqn.invars):
-            dependent |= _floats(eqn.outvars)
-            for inner in jaxprs_in_params(eqn.params):
-                # In a loop or a branch, the inputs do not line up; there, take those of a kind.
-                kinds = {var.aval.dtype for var in reached}
-                inputs = [var for var in _floats(inner.invars) if var.aval.dtype in kinds]
-                yield from _dependent_dtypes(inner, inputs)
-    yield from (var.aval.dtype for var in dependent)
-
-
-_ARITHMETIC = {"add", "sub", "mul", "div", "dot_general", "reduce_sum", "exp", "log", "sqrt"}
-
-
-def _has_narrow_arithmetic(jaxpr: Jaxpr) -> bool:
-    needed = _floats(jaxpr.outvars)
-    for eqn in reversed(jaxpr.eqns):
-        if results := needed & _floats(eqn.outvars):
-            needed |= _floats(eqn.invars)
-            narrow = any(var.aval.dtype.itemsize < 8 for var in results)
-            if narrow and eqn.primitive.name in _ARITHMETIC:
-                return True
-            if any(map(_has_narrow_arithmetic, jaxprs_in_params(eqn.params))):
-                return True
-    return False

@@ -1,13 +1,21 @@
 """Changing a traced program, so that a change reaches users' layers and both methods alike."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params, primitives
 
 _PRODUCTS = (primitives.dot_general_p, primitives.conv_general_dilated_p)
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Every equation, at any depth."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from equations(inner)
 
 
 def rewritten(value: Any, change: Callable[[JaxprEqn], JaxprEqn]) -> Any:

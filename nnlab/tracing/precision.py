@@ -1,10 +1,12 @@
 """The precision of matmuls and convolutions."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn
 
 from nnlab._support import arguments
@@ -29,6 +31,21 @@ def at_precision(function: Callable[..., Any], precision: str) -> Callable[..., 
             return function(*args)
 
     return run
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[bool]:
+    """Float64 and exact matmuls inside the block. Yields whether the caller had x64 on."""
+    callers_x64 = jax.dtypes.canonicalize_dtype(float) == np.float64
+    with (
+        jax.enable_x64(True),
+        jax.default_matmul_precision("highest"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        np.errstate(all="ignore"),
+    ):
+        yield callers_x64
 
 
 def has_tensorfloat32() -> bool:
