@@ -1,9 +1,11 @@
 """Writing a file whole or not at all, and nnlab's container: named arrays with a JSON header."""
 
 import contextlib
+import hashlib
 import json
 import os
 import shutil
+import sys
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,8 +21,8 @@ from nnlab._support.arrays import named_leaves
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 
-VERSION = 1
-_KEY = "nnlab"
+VERSION = 2
+_KEY, _CHECKSUM = "nnlab", "sha256"
 # By safetensors' names. Its own NumPy reader lacks the narrow floats.
 _DTYPES: dict[str, np.dtype] = {
     **{f"{k.upper()}{8 * size}": np.dtype(f"{k}{size}") for k in "iu" for size in (1, 2, 4, 8)},
@@ -38,16 +40,43 @@ def _beside(path: AnyPath) -> Iterator[tuple[Path, IO[bytes]]]:
     target = Path(path).resolve()
     if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
         raise OSError(f"cannot write {path}: it is a folder, a device or read-only")
-    temporary = target.with_name(f".nnlab-{uuid.uuid4().hex}.tmp")
+    temporary = target.with_name(_temporary_name(target, uuid.uuid4().hex))
     try:
-        file = temporary.open("xb")
-    except OSError as error:
-        raise type(error)(f"cannot write {path}: {error.strerror}") from error
-    try:
-        with file:
+        with temporary.open("xb") as file:
+            _lock(file)
             yield temporary, file
+    except OSError as error:
+        raise type(error)(error.errno, f"cannot write {path}: {error.strerror or error}") from error
     finally:
-        temporary.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+
+
+def _temporary_name(target: Path, tag: str) -> str:
+    return f".nnlab-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]}-{tag}.tmp"
+
+
+def _lock(file: IO[bytes]) -> bool:
+    """Mark a file as in use until it is closed. False if it is already."""
+    if sys.platform == "win32":  # where an open file cannot be removed anyway
+        return True
+    import fcntl
+
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # some network file systems have no locks
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+def _clear_leftovers(target: Path) -> None:
+    """Remove what killed writers of `target` left behind."""
+    for leftover in target.parent.glob(_temporary_name(target, "*")):
+        with contextlib.suppress(OSError):
+            with leftover.open("ab") as file:
+                is_abandoned = _lock(file)
+            if is_abandoned:
+                leftover.unlink()
 
 
 def check_writable(path: AnyPath) -> None:
@@ -59,30 +88,36 @@ def check_writable(path: AnyPath) -> None:
 @contextlib.contextmanager
 def atomic(path: AnyPath) -> Iterator[IO[bytes]]:
     """A file that replaces `path` once it is complete. A kill or a full disk leaves the old one."""
+    target = Path(path).resolve()
+    _clear_leftovers(target)
     with _beside(path) as (temporary, file):
         yield file
         file.flush()
         os.fsync(file.fileno())
-        file.close()
-        if Path(path).exists():
-            shutil.copymode(path, temporary)
-        temporary.replace(Path(path).resolve())
+        if sys.platform == "win32":  # elsewhere the lock is kept until the file is in place
+            file.close()
+        if target.exists():
+            shutil.copymode(target, temporary)
+        temporary.replace(target)
 
 
 def write(path: AnyPath, header: dict[str, Any], arrays: dict[str, Any]) -> None:
-    """Save `arrays` and `header` as one safetensors file."""
-    # safetensors takes an array's memory as it lies, which scrambles a transposed one.
-    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    for name, array in contiguous.items():
-        if array.dtype.newbyteorder("=") not in _DTYPES.values():
+    """Save `arrays` and `header` as one safetensors file, with a checksum of both."""
+    stored = {}
+    for name, array in ((name, np.asarray(array)) for name, array in arrays.items()):
+        if (dtype := array.dtype.newbyteorder("=")) not in _DTYPES.values():
             raise ValueError(f"{name} has dtype {array.dtype}, which the format lacks; convert it")
-    data = safetensors.numpy.save(contiguous, {_KEY: json.dumps({"version": VERSION, **header})})
+        # safetensors takes an array's memory as it lies, which scrambles a transposed one.
+        stored[name] = np.asarray(array, dtype, order="C")
+    header = {"version": VERSION, **header}
+    header[_CHECKSUM] = _checksum(header, stored)
+    data = safetensors.numpy.save(stored, {_KEY: json.dumps(header)})
     with atomic(path) as file:
         file.write(data)
 
 
 def read(path: AnyPath) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The header and the arrays that `write` saved."""
+    """The header and the arrays that `write` saved, in this format version or an earlier one."""
     Path(path).open("rb").close()  # the usual errors for a missing file or a folder
     try:
         with safetensors.safe_open(path, "np") as file:
@@ -94,12 +129,24 @@ def read(path: AnyPath) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
                     f"{path} has format version {header['version']}, which is newer than this "
                     f"nnlab's {VERSION}; upgrade nnlab"
                 )
-        return header, {
+        arrays = {
             name: np.frombuffer(raw["data"], _DTYPES[raw["dtype"]]).reshape(raw["shape"])
             for name, raw in safetensors.deserialize(Path(path).read_bytes())
         }
     except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, RecursionError) as error:
         raise ValueError(f"{path} is cut short, damaged or not an nnlab file ({error})") from error
+    recorded = header.pop(_CHECKSUM, None)
+    if (recorded or header["version"] != 1) and recorded != _checksum(header, arrays):
+        raise ValueError(f"{path} is damaged: it does not match its checksum. Use another copy")
+    return header, arrays
+
+
+def _checksum(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> str:
+    layout = {name: [array.dtype.name, array.shape] for name, array in arrays.items()}
+    digest = hashlib.sha256(json.dumps([header, layout], sort_keys=True).encode())
+    for name in sorted(arrays):
+        digest.update(arrays[name].reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
 
 
 def filled(template: Any, arrays: dict[str, np.ndarray], prefix: str, path: AnyPath) -> Any:

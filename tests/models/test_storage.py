@@ -63,9 +63,7 @@ def test_every_dtype_and_memory_order_bit_for_bit(dtype, path):
 
 
 def test_a_users_layer_is_passed_by_class(path):
-    objective, params, *_ = problem(
-        [Gain(2.0), nnlab.Dense(2, initializer=jax.nn.initializers.ones)]
-    )
+    objective, params, *_ = problem([Gain(2.0), nnlab.Dense(2)])
     nnlab.save(path, objective.net, params)
     with pytest.raises(ValueError, match=r"load\(path, \[Gain\]\)"):
         nnlab.load(path)
@@ -97,6 +95,7 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(path, monkeypatch):
 def test_cut_foreign_and_newer_files(path):
     nnlab.save(path, *small())
     whole, one = path.read_bytes(), {"a": np.ones(1)}
+    version1 = (FIXTURES / "version1" / "by_hand.safetensors").read_bytes()
 
     def with_header(**header):
         return safetensors.numpy.save(one, {"nnlab": json.dumps({"version": 1} | header)})
@@ -105,10 +104,10 @@ def test_cut_foreign_and_newer_files(path):
         *((whole[:end], "cut short") for end in (0, 5, 50, -1)),
         (b"a,b\n1,2\n" * 9, "not an nnlab file"),
         (safetensors.numpy.save(one), "not one that nnlab wrote"),
-        (with_header(version=2), "newer"),
+        (with_header(version=3), "newer"),
         (with_header(network={"class": "os.system", "settings": {}}), "this nnlab lacks"),
         (with_header(network=[1]), "damaged"),
-        (whole.replace(b"params.dense1.w", b"params.dense1.v"), r"no array params\.dense1\.w"),
+        (version1.replace(b"params.dense1.w", b"params.dense1.v"), r"no array params\.dense1\.w"),
     ]:
         path.write_bytes(content)
         with pytest.raises(ValueError, match=message):
