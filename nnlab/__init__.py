@@ -50,9 +50,8 @@ from nnlab.studies.check_layer import check_layer
 from nnlab.studies.cross_check import cross_check
 from nnlab.studies.flow import gradient_flow
 from nnlab.studies.precision_study import precision_study
-from nnlab.training.fit import fit
+from nnlab.training.fit import evaluate, fit
 from nnlab.training.fit_many import fit_many
-from nnlab.training.metrics import evaluate
 from nnlab.training.result import DivergedError, GradientCheckError, Result, Results
 from nnlab.training.step import State, init_state, step
 

@@ -86,3 +86,13 @@ def spec(name: str, value: Any, base: type, example: str) -> None:
             f"{name} ({type(value).__name__}) must be a @dataclasses.dataclass(frozen=True) whose "
             "fields are hashable; use tuples for lists, and keep arrays in the parameters"
         )
+
+
+def not_overridden(cls: type, base: type, methods: Collection[str], instead: str) -> None:
+    """Refuse a subclass that replaces a method which training and the gradients never call."""
+    for name in methods:
+        if getattr(cls, name) is not getattr(base, name):
+            raise ValueError(
+                f"{cls.__name__} overrides {base.__name__}.{name}, which training and the two "
+                f"gradients would not all follow. {instead}"
+            )

@@ -90,11 +90,11 @@ def as_floats(name: str, array: AnyArray, dtype: DTypeLike, source: Any = None) 
     if is_traced(array):
         return jnp.asarray(array, dtype)
     with jax.ensure_compile_time_eval(), np.errstate(over="ignore", invalid="ignore"):
-        if isinstance(array, jax.Array):
-            floats = array.astype(dtype)
-            if jnp.isfinite(floats.sum()):  # settles the usual case on the device
+        if isinstance(array, jax.Array) and (array.dtype == dtype or on_host(array) is array):
+            floats = array if array.dtype == dtype else array.astype(dtype)
+            if np.isfinite(on_host(floats).sum()):  # settles the usual case with no copy
                 return floats
-            array = np.asarray(array)
+        array = np.asarray(array)
         staged = _aligned_empty(array.shape, np.dtype(dtype))
         for block in row_blocks(array):
             staged[block] = array[block]
@@ -125,7 +125,7 @@ def as_rows(name: str, value: Any, shape: Shape) -> AnyArray:
     """`value` as N examples of `shape`. A vector (N,) stands for (N, 1); nothing broadcasts."""
     array = as_array(name, value)
     if array.ndim == 1 and shape == (1,):
-        array = array[:, None]
+        array = on_host(array)[:, None]
     if array.shape[1:] != shape:
         remedy = f"for one example pass {name}[None]" if array.shape == shape else "reshape it"
         expected = ", ".join(map(str, ("N", *shape)))
@@ -162,3 +162,40 @@ def check_column_order(name: str, table: Any, first: Any) -> None:
     ours, theirs = (list(getattr(each, "columns", ())) for each in (table, first))
     if ours != theirs and set(ours) == set(theirs):
         raise ValueError(f"{name} has the columns {ours}, not {theirs}; put them in the same order")
+
+
+def check_row_order(name: str, table: Any, first: Any) -> None:
+    """Rows are paired by position, so two pandas objects must not order the same labels apart."""
+    ours: Any = getattr(table, "index", None)
+    theirs: Any = getattr(first, "index", None)
+    are_labelled = all(hasattr(index, "symmetric_difference") for index in (ours, theirs))
+    if (
+        are_labelled
+        and not ours.equals(theirs)
+        and len(ours) == len(theirs)
+        and set(ours) == set(theirs)
+    ):
+        raise ValueError(
+            f"{name} has the index labels of its inputs in another order; align them with "
+            ".loc[x.index], or pass .to_numpy() to pair the rows by position"
+        )
+
+
+def key_bits(tree: Any) -> Any:
+    """`tree` with its random keys as their bits."""
+
+    def bits(leaf: Any) -> Any:
+        is_key = jnp.issubdtype(getattr(leaf, "dtype", int), jax.dtypes.prng_key)
+        return jax.random.key_data(leaf) if is_key else leaf
+
+    return jax.tree.map(bits, tree)
+
+
+def on_host(array: AnyArray) -> AnyArray:
+    """A view in NumPy of an array in the CPU's memory, and any other array as it is.
+
+    Each JAX operation outside `jit` compiles, and keeps, a program for every new shape.
+    """
+    if isinstance(array, np.ndarray) or is_traced(array) or not array.is_fully_addressable:
+        return array
+    return np.asarray(array) if next(iter(array.devices())).platform == "cpu" else array

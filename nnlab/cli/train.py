@@ -13,11 +13,11 @@ from nnlab.cli import reading
 from nnlab.io.read import read_table
 from nnlab.layers.activations import ACTIVATIONS
 from nnlab.networks.objective import METHODS
+from nnlab.studies.cross_check import CHECKED_ROWS
 from nnlab.tabular import problem as problems
 from nnlab.tabular.model import TableModel
 from nnlab.tabular.recipe import OPTIMIZERS, PENALTIES, Recipe, scores
 
-_CHECKED_ROWS = 32
 _SCORES = {
     "test_rmse": "test RMSE {:.4g}",
     "test_r2": "test R² {:.4f}",
@@ -175,7 +175,7 @@ def _train(
 ) -> tuple[nnlab.Objective, nnlab.Result]:
     (objective, params), settings = recipe.start(problem), recipe.fit_settings(problem)
     say(objective.net)
-    x, y = (array[:_CHECKED_ROWS] for array in problem.train)
+    x, y = (array[:CHECKED_ROWS] for array in problem.train)
     report = nnlab.cross_check(objective, params, x, y, settings["key"])
     say(report)
     if report.verdict == "fail":

@@ -11,7 +11,7 @@ import numpy as np
 
 from nnlab._support.arrays import is_traced
 from nnlab.gradcheck.probes import Probes, away_from_zero, norm
-from nnlab.tracing.bare import Program
+from nnlab.tracing.bare import BareProgram
 from nnlab.tracing.precision import full_precision
 
 Leaves: TypeAlias = Sequence[np.ndarray]
@@ -85,13 +85,13 @@ class Subject:
         self._dtypes = [np.dtype(np.float64) if widen else dtype for dtype in self.given]
         self._on_device = any(isinstance(leaf, jax.Array) for leaf in self._all)
 
-        self.program: Program | None = None
-        self._gradient_program: Program | None = None
+        self.program: BareProgram | None = None
+        self._gradient_program: BareProgram | None = None
         # Tracing a plain NumPy function would leave tracers in any state that it keeps.
         if self._on_device or grad is None or self._returns_jax():
             self._on_device = True
             with contextlib.suppress(Exception):  # a true error shows again in the plain call
-                self.program = Program(self._outputs, self._arguments(self.point))
+                self.program = BareProgram(self._outputs, self._arguments(self.point))
         raw = self._call(self._arguments(self.point))
         if not raw:
             raise ValueError("f returned no floating-point array, so it has no gradient to check")
@@ -135,7 +135,7 @@ class Subject:
         if self.program is None:
             return self.evaluate(self.point)
         arguments = self._arguments(self.point)
-        return as_float64(Program(self._outputs, arguments)(arguments))
+        return as_float64(BareProgram(self._outputs, arguments)(arguments))
 
     def probes(self) -> Callable[[int], Probes]:
         """The numerical reference for leaf i."""
@@ -214,10 +214,10 @@ class Subject:
     def _call(self, arguments: Sequence[Any]) -> list[Any]:
         return (self.program or self._outputs)(list(arguments))
 
-    def _traced(self, arguments: list[Any], cotangents: list[Any]) -> Program | None:
+    def _traced(self, arguments: list[Any], cotangents: list[Any]) -> BareProgram | None:
         if self.program:
             with contextlib.suppress(Exception):  # a rule may call NumPy, or branch on values
-                return Program(self._value_and_grad, arguments, cotangents)
+                return BareProgram(self._value_and_grad, arguments, cotangents)
         return None
 
     def _value_and_grad(self, arguments: list[Any], cotangents: list[Any]) -> tuple[Any, Any]:

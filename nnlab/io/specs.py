@@ -1,5 +1,6 @@
 """Architectures as JSON. Reading one only calls classes that nnlab ships or the user passed."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable
 from typing import Any
@@ -8,11 +9,12 @@ import numpy as np
 
 from nnlab.layers import activations, convolution, dense, noise, pooling, recurrent, reshape
 from nnlab.layers.base import Layer
-from nnlab.layers.initializers import Affine, Uniform
+from nnlab.layers.initializers import Affine, Uniform, Unsaved
 from nnlab.networks.network import Network
 
+_INITIALIZERS = ("initializer", "bias_initializer")
 _FAMILIES = (activations, convolution, dense, noise, pooling, recurrent, reshape)
-_SHIPPED = {"Network": Network, "Uniform": Uniform} | {
+_SHIPPED = {"Network": Network, "Uniform": Uniform, "Unsaved": Unsaved} | {
     name: value
     for module in _FAMILIES
     for name, value in vars(module).items()
@@ -35,8 +37,9 @@ def to_json(value: Any) -> Any:
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
     settings = {field.name: getattr(value, field.name) for field in fields if field.init}
     if isinstance(value, Affine):  # JAX's initialisers are closures, and only `init` needs them
-        for name in ("initializer", "bias_initializer"):
-            settings[name] = settings[name] if isinstance(settings[name], Uniform) else None
+        for name in _INITIALIZERS:
+            if not isinstance(settings[name], Uniform | None):
+                settings[name] = Unsaved()
     name = type(value).__name__
     origin = "class" if _SHIPPED.get(name) is type(value) else "user_class"
     return {origin: name, "settings": {k: to_json(v) for k, v in settings.items()}}
@@ -55,3 +58,20 @@ def from_json(value: Any, classes: Iterable[type]) -> Any:
     elif (built := _SHIPPED.get(value["class"])) is None:
         raise ValueError(f"it uses {value['class']!r}, which this nnlab lacks; upgrade nnlab")
     return built(**{k: from_json(v, classes) for k, v in value["settings"].items()})
+
+
+def without_initializers(value: Any) -> Any:
+    """What `to_json` gave, without the part that only `init` reads."""
+    if isinstance(value, dict):
+        return {k: without_initializers(v) for k, v in value.items() if k not in _INITIALIZERS}
+    return list(map(without_initializers, value)) if isinstance(value, list) else value
+
+
+def described(spec: Any, but: str = "") -> dict[str, Any]:
+    """A loss's or a penalty's class and plain settings, enough to recognise it by."""
+    fields = dataclasses.fields(spec) if dataclasses.is_dataclass(spec) else ()
+    settings = {}
+    for field in (field for field in fields if field.name != but):
+        with contextlib.suppress(ValueError):  # a function or an array is known by its trace
+            settings[field.name] = to_json(getattr(spec, field.name))
+    return {"class": type(spec).__name__, "settings": settings}

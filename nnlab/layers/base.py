@@ -17,7 +17,7 @@ class Layer(abc.ABC):
     """
 
     biases: ClassVar[tuple[str, ...]] = ("b", "bias")
-    """The names of the parameters that penalties leave alone. All others count as weights."""
+    """The names of the parameters that penalties leave alone, at any depth of nesting."""
 
     def init(self, key: jax.Array, in_shape: Shape, dtype: DTypeLike) -> tuple[Params, Shape]:
         """Return the parameters and the output's shape. Shapes leave out the batch axis."""

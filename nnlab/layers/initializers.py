@@ -32,6 +32,28 @@ class Uniform:
         return jax.random.uniform(key, shape, dtype, -self.r, self.r)
 
 
+@dataclasses.dataclass(frozen=True)
+class Unsaved:
+    """In a loaded network, the place of an initialiser that was a function. It has only shapes."""
+
+    def __call__(self, key: jax.Array, shape: Shape, dtype: DTypeLike = "float32") -> jax.Array:
+        return jax.numpy.full(shape, jax.numpy.nan, dtype)
+
+
+def refuse_unsaved(name: str, spec: object) -> None:
+    """Refuse to draw weights for a layer that has lost an initialiser, at any depth."""
+    if isinstance(spec, Unsaved):
+        raise ValueError(
+            f"{name} was saved with an initialiser that is a function, which a file cannot hold, "
+            "so init would draw other weights than before; build the network again in code, or "
+            "give that layer an initializer with dataclasses.replace"
+        )
+    if dataclasses.is_dataclass(spec):
+        spec = tuple(getattr(spec, field.name, None) for field in dataclasses.fields(spec))
+    for part in spec if isinstance(spec, tuple) else ():
+        refuse_unsaved(name, part)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Affine(Layer):
     """The settings shared by layers with a weight `w` and a bias `b`.

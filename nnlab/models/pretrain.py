@@ -1,5 +1,6 @@
 """Greedy layer-wise pre-training."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -124,7 +125,10 @@ def _small_autoencoder(
         tied = tied or mirror.tied_to is not None
     if loss is None and before == output == [Sigmoid()]:
         loss, output = SigmoidCrossEntropy(), []
-    encoder = [slot.layer, *_activations(net.slots[position + 1 :])]
+    # Its weights come from `params`, so it needs no initialiser, which a loaded layer may lack.
+    assert isinstance(slot.layer, Dense)
+    first = dataclasses.replace(slot.layer, initializer=None, bias_initializer=None)
+    encoder = [first, *_activations(net.slots[position + 1 :])]
     layers = [*([] if noise is None else [noise]), *encoder, decoder, *output]
     small = Network(layers, slot.in_shape, [("dense2", "dense1")] if tied else [])
     return Objective(small, loss or SquaredError())

@@ -4,7 +4,7 @@ import collections
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from nnlab._support import arguments
 from nnlab._support.arrays import Params, Shape
 from nnlab.layers.base import Layer
 from nnlab.layers.dense import Dense
+from nnlab.tracing.programs import Code, traced
 
 
 class Slot(NamedTuple):
@@ -24,6 +25,8 @@ class Slot(NamedTuple):
     out_shape: Shape
     params: Params
     """The shapes of what is stored under `name`."""
+    used: Params
+    """The shapes of what the layer computes with: those, and a tied weight."""
     tied_to: str | None = None
     """The layer whose weight this one uses, transposed."""
 
@@ -35,21 +38,29 @@ class Slot(NamedTuple):
     @property
     def products(self) -> int:
         """Multiply-adds for one example: each weight once at each position or time step."""
-        own, _ = _shapes(self.layer, self.in_shape)
-        weights = jax.tree.leaves({k: v for k, v in own.items() if k not in self.layer.biases})
+        weights = jax.tree.leaves(self.weights_in(self.used))
         places = self.out_shape if len(self.out_shape) == len(self.in_shape) else self.in_shape
         return sum(math.prod(w.shape) for w in weights) * math.prod(places[:-1])
 
     @property
     def is_random(self) -> bool:
         """Whether the layer does anything with a key."""
-        params, _ = _shapes(self.layer, self.in_shape)
+        params = self.used
         x = jax.ShapeDtypeStruct((2, *self.in_shape), jnp.float32)
 
-        def program(key: jax.Array | None) -> str:
-            return str(jax.make_jaxpr(lambda p, x: self.layer.forward(p, x, key)[0])(params, x))
+        def code(key: jax.Array | None) -> Code:
+            return traced(lambda p, x: self.layer.forward(p, x, key)[0], params, x).code
 
-        return program(jax.random.key(0)) != program(None)
+        return code(jax.random.key(0)) is not code(None)
+
+    def weights_in(self, own: Params) -> Params:
+        """The layer's own parameters with None for each bias, at any depth."""
+
+        def weight(path: tuple[Any, ...], leaf: Any) -> Any:
+            names = (jax.tree_util.keystr((part,), simple=True) for part in path)
+            return leaf if set(self.layer.biases).isdisjoint(names) else None
+
+        return jax.tree.map_with_path(weight, own)
 
     def params_in(self, params: Params) -> Params:
         """What this layer computes with, out of the network's `params`."""
@@ -61,6 +72,7 @@ def lay_out(layers: Sequence[Layer], shape: Shape, ties: Mapping[str, str]) -> t
     """A slot for each layer, for inputs of `shape`."""
     counts: collections.Counter[str] = collections.Counter()
     slots: dict[str, Slot] = {}
+    shapes = functools.cache(_shapes)  # for this network alone: a layer's code may change
     for position, layer in enumerate(layers):
         arguments.spec(f"layers[{position}]", layer, Layer, "nnlab.Dense(10)")
         kind = type(layer).__name__.lower()
@@ -69,10 +81,10 @@ def lay_out(layers: Sequence[Layer], shape: Shape, ties: Mapping[str, str]) -> t
         if name in slots:
             raise ValueError(f"two layers are both named {name}; rename one of their classes")
         try:
-            params, out_shape = _shapes(layer, shape)
+            params, out_shape = shapes(layer, shape)
         except ValueError as error:
             raise ValueError(f"{name}, on inputs of shape {shape}: {error}") from error
-        slots[name] = Slot(name, layer, shape, out_shape, params)
+        slots[name] = Slot(name, layer, shape, out_shape, params, params)
         shape = out_shape
     for name, source in ties.items():
         dense = {k for k, slot in slots.items() if isinstance(slot.layer, Dense)}
@@ -88,7 +100,6 @@ def lay_out(layers: Sequence[Layer], shape: Shape, ties: Mapping[str, str]) -> t
     return tuple(slots.values())
 
 
-@functools.lru_cache(maxsize=1024)
 def _shapes(layer: Layer, in_shape: Shape) -> tuple[Params, Shape]:
     out_shapes = []
 

@@ -17,6 +17,7 @@ from nnlab._support.arrays import (
     as_rows,
     first_where,
     is_traced,
+    on_host,
     place,
 )
 from nnlab.layers.activations import softplus
@@ -134,7 +135,7 @@ class SoftmaxCrossEntropy(Loss):
         return _per_example(right).mean(1, dtype=jnp.float32)
 
     def targets(self, y: Any, shape: Shape, dtype: DTypeLike) -> jax.Array:
-        array, classes = as_array("y", y), shape[-1]
+        array, classes = on_host(as_array("y", y)), shape[-1]
         if array.shape[1:] == shape:
             rows = _probabilities(y, shape, dtype)
             if index := first_where(array, lambda p: abs(p.sum(-1, dtype=np.float64) - 1) > 0.015):

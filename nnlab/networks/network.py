@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import chex
 import jax
@@ -14,7 +14,7 @@ from nnlab._support.arrays import Params, Shape, as_float_rows, cast, dtype_of, 
 from nnlab._support.printing import html_table, text_table
 from nnlab.layers.activations import Activation
 from nnlab.layers.base import Layer
-from nnlab.layers.initializers import Affine
+from nnlab.layers.initializers import Affine, refuse_unsaved
 from nnlab.networks.layout import Slot, lay_out
 
 INPUT = "input"  # stands beside the layers' names for what enters the first of them
@@ -50,6 +50,10 @@ class Network:
     frozen: Sequence[str] = ()
     code: str | None = None
     slots: tuple[Slot, ...] = dataclasses.field(init=False, compare=False)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        arguments.not_overridden(cls, Network, ("apply",), "Write the change as a layer")
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         if not isinstance(self.layers, Sequence) or not self.layers:
@@ -89,6 +93,8 @@ class Network:
             raise ValueError(f"dtype must be a floating-point type, got {dtype!r}")
         if jax.dtypes.canonicalize_dtype(dtype) != jnp.dtype(dtype):
             raise ValueError('dtype float64 needs jax.config.update("jax_enable_x64", True) first')
+        for slot in self.slots:
+            refuse_unsaved(slot.name, slot.layer)
         keys = jax.random.split(arguments.random_key(key), len(self.slots))
         params = {}
         for i, slot in enumerate(self.slots):
@@ -161,16 +167,20 @@ class Network:
 
     def weights(self, params: Params) -> Params:
         """`params` without the biases and the frozen layers: what penalties cover."""
-        return {
-            slot.name: {k: v for k, v in params[slot.name].items() if k not in slot.layer.biases}
+        marked = {
+            slot.name: slot.weights_in(params[slot.name])
             for slot in self.slots
             if slot.params and slot.name not in self.frozen
+        }
+        return {
+            name: {k: v for k, v in own.items() if v is not None} for name, own in marked.items()
         }
 
     def map_weights(self, function: Callable[..., Any], tree: Params, *others: Params) -> Params:
         """`tree`, laid out as the parameters, with function(leaf, *others' leaves) for weights."""
         mapped = jax.tree.map(function, *map(self.weights, (tree, *others)))
-        return {name: own | mapped.get(name, {}) for name, own in tree.items()}
+        changed = dict(jax.tree.leaves_with_path(mapped))
+        return jax.tree.map_with_path(lambda path, leaf: changed.get(path, leaf), tree)
 
     def check_params(self, params: Params) -> Params:
         """`params` as JAX arrays of one dtype, if they have the layout that `init` gives."""

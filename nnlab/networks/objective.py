@@ -1,24 +1,38 @@
 """Network + loss + penalty. The one place that divides by N and chooses the method."""
 
 import dataclasses
+import functools
 from collections import OrderedDict
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nnlab._support import arguments
-from nnlab._support.arrays import Params, as_float_rows, dtype_of
+from nnlab._support.arrays import (
+    Params,
+    as_float_rows,
+    check_column_order,
+    check_row_order,
+    dtype_of,
+)
 from nnlab.layers.activations import Linear, Sigmoid
 from nnlab.layers.noise import Dropout
 from nnlab.networks import per_example
 from nnlab.networks.losses import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy
 from nnlab.networks.network import INPUT, Network
 from nnlab.networks.penalties import Penalty
+from nnlab.tracing.programs import run_as_it_is
 
 Method: TypeAlias = Literal["backprop", "autodiff"]
 METHODS: tuple[Method, ...] = ("backprop", "autodiff")
+
+_SEALED = ("value", "value_and_grad", "trace", "sweep", "penalty_value", "penalised", "_value")
+_INSTEAD = (
+    "Subclass nnlab.Loss for a term on the outputs or nnlab.Penalty for one on the weights, each "
+    "with its derivative"
+)
 
 
 @jax.tree_util.register_dataclass
@@ -50,6 +64,10 @@ class Objective:
     net: Network
     loss: Loss
     penalty: Penalty | tuple[Penalty, ...] | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        arguments.not_overridden(cls, Objective, _SEALED, _INSTEAD)
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         arguments.spec("net", self.net, Network, "nnlab.mlp((64, 32, 10))")
@@ -107,8 +125,14 @@ class Objective:
     ) -> Trace:
         """E, its gradient, and each layer's output and δ."""
         arguments.choice("method", method, METHODS)
-        sweep = self._backprop if method == "backprop" else self._autodiff
-        value, outputs, deltas, grads = sweep(*self.check_inputs(params, x, y), key)
+        return self.sweep(*self.check_inputs(params, x, y), key, method)
+
+    def sweep(
+        self, params: Params, x: jax.Array, y: jax.Array, key: jax.Array | None, method: Method
+    ) -> Trace:
+        """`trace`, for what `check_inputs` returned."""
+        both_ways = self._backprop if method == "backprop" else self._autodiff
+        value, outputs, deltas, grads = both_ways(params, x, y, key)
         # JAX sorts a plain dict's keys, which would put dense10 before dense2.
         return Trace(
             value,
@@ -126,13 +150,15 @@ class Objective:
         self, params: Params, x: Any, y: Any, key: jax.Array | None = None
     ) -> Params:
         """Each example's ∂e/∂params, on a leading axis, by backprop and without the penalty."""
-        return per_example.gradients(self.net, self.loss, *self.check_inputs(params, x, y), key)
+        gradients = functools.partial(per_example.gradients, self.net, self.loss)
+        return run_as_it_is(gradients, *self.check_inputs(params, x, y), _checked(key))
 
     def per_example_grad_norms(
         self, params: Params, x: Any, y: Any, key: jax.Array | None = None
     ) -> jax.Array:
         """The norms of `per_example_grads`, (N,). Dense layers never form those gradients."""
-        return per_example.norms(self.net, self.loss, *self.check_inputs(params, x, y), key)
+        norms = functools.partial(per_example.norms, self.net, self.loss)
+        return run_as_it_is(norms, *self.check_inputs(params, x, y), _checked(key))
 
     def check_inputs(self, params: Params, x: Any, y: Any) -> tuple[Params, jax.Array, jax.Array]:
         """The parameters and the data as checked JAX arrays in the parameters' dtype."""
@@ -141,6 +167,8 @@ class Objective:
 
     def check_data(self, x: Any, y: Any, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
         """The data as checked JAX arrays for computing in `dtype`."""
+        check_row_order("y", y, x)
+        check_column_order("y", y, x)
         inputs = as_float_rows("x", x, self.net.input_shape, dtype)
         if y is x and self.net.input_shape == self.net.output_shape:
             y = inputs  # an autoencoder's data needs one device copy, not two
@@ -153,10 +181,21 @@ class Objective:
             raise ValueError("x and y have no rows; give at least one example")
         return inputs, targets
 
-    def _value(self, params: Params, outputs: dict[str, jax.Array], y: jax.Array) -> jax.Array:
-        value = self.loss.value(outputs[self.net.names[-1]], y).mean()
+    def penalty_value(self, params: Params) -> Any:
+        """The penalties' part of E."""
         weights = jax.tree.leaves(self.net.weights(params))
-        return sum((penalty.value(w) for penalty in self.penalties for w in weights), value)
+        return sum(penalty.value(w) for penalty in self.penalties for w in weights)
+
+    def penalised(self, grads: Params, params: Params) -> Params:
+        """`grads` with the penalties' hand-written gradients added."""
+
+        def penalised(grad: jax.Array, w: jax.Array) -> jax.Array:
+            return sum((penalty.grad(w) for penalty in self.penalties), grad)
+
+        return self.net.map_weights(penalised, grads, params)
+
+    def _value(self, params: Params, outputs: dict[str, jax.Array], y: jax.Array) -> jax.Array:
+        return self.loss.value(outputs[self.net.names[-1]], y).mean() + self.penalty_value(params)
 
     def _backprop(
         self, params: Params, x: jax.Array, y: jax.Array, key: jax.Array | None
@@ -164,12 +203,7 @@ class Objective:
         outputs, caches = self.net.forward(params, x, key)
         delta = self.loss.delta(outputs[self.net.names[-1]], y)
         sums, deltas = self.net.backward(params, caches, delta)
-        grads = jax.tree.map(lambda total: total / len(x), sums)
-
-        def penalised(grad: jax.Array, w: jax.Array) -> jax.Array:
-            return sum((penalty.grad(w) for penalty in self.penalties), grad)
-
-        grads = self.net.map_weights(penalised, grads, params)
+        grads = self.penalised(jax.tree.map(lambda total: total / len(x), sums), params)
         return self._value(params, outputs, y), outputs, deltas, grads
 
     def _autodiff(
@@ -184,6 +218,18 @@ class Objective:
         (total, outputs), (grads, by_input, by_output) = differentiated(params, x, zeros)
         deltas = jax.tree.map(lambda mean: mean * len(x), by_output | {INPUT: by_input})
         return total, outputs, deltas, grads
+
+
+def check_objective(objective: Any) -> None:
+    """Insist on an `Objective`."""
+    if not isinstance(objective, Objective):
+        raise ValueError(
+            f"objective must be an nnlab.Objective(net, loss), got a {type(objective).__name__}"
+        )
+
+
+def _checked(key: Any) -> jax.Array | None:
+    return None if key is None else arguments.random_key(key)
 
 
 def _check_output(net: Network, loss: Loss) -> None:

@@ -1,6 +1,5 @@
 """Each example's own gradient, and its norm."""
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,7 +23,6 @@ def gradients(
     return net.stored({slot.name: _by_backward(slot, params, *seen) for slot, *seen in layers})
 
 
-@functools.partial(jax.jit, static_argnames="loss")  # which drops the unread batch gradients
 def norms(
     net: Network, loss: Loss, params: Params, x: jax.Array, y: jax.Array, key: jax.Array | None
 ) -> jax.Array:

@@ -13,7 +13,7 @@ from nnlab.gradcheck.probes import away_from_zero
 from nnlab.gradcheck.report import Report
 from nnlab.gradcheck.subject import pinned_notes
 from nnlab.networks.network import BackwardShapeError
-from nnlab.networks.objective import METHODS, Method, Objective, Trace
+from nnlab.networks.objective import METHODS, Method, Objective, Trace, check_objective
 from nnlab.studies.rules import (
     DELTA,
     Part,
@@ -24,8 +24,10 @@ from nnlab.studies.rules import (
     loss_rule,
     penalty_rule,
 )
-from nnlab.tracing.bare import Program
+from nnlab.tracing.bare import BareProgram
 from nnlab.tracing.precision import full_precision
+
+CHECKED_ROWS = 32  # enough of a data set to cross-check on
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -88,8 +90,7 @@ def cross_check(
     own against `jax.grad` and differences, which pins a fault on its layer. All use the same noise
     masks, from `key`. With no key, a network with noise is checked both with and without it.
     """
-    if not isinstance(objective, Objective):
-        raise ValueError(f"objective must be an nnlab.Objective, got a {type(objective).__name__}")
+    check_objective(objective)
     if any(map(is_traced, jax.tree.leaves((objective, params)))):
         raise ValueError("params is traced; call cross_check outside jit, vmap and grad")
     report = _cross_check(objective, params, x, y, key)
@@ -116,7 +117,7 @@ def traces(
     def run(objective: Objective, *inputs: Any) -> list[Trace]:
         return [objective.trace(*inputs, method=method) for method in methods]  # type: ignore[misc]
 
-    found = Program(run, objective, *inputs)(objective, *inputs)
+    found = BareProgram(run, objective, *inputs)(objective, *inputs)
     return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), found)
 
 

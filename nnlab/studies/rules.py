@@ -22,7 +22,7 @@ from nnlab.gradcheck.subject import as_float64, eps_of, floor_for, probes_for
 from nnlab.layers.base import Layer
 from nnlab.networks.losses import Loss
 from nnlab.networks.penalties import Penalty
-from nnlab.tracing.bare import Program
+from nnlab.tracing.bare import BareProgram
 
 Part: TypeAlias = Literal["loss δ", "layer δ", "parameter gradient", "penalty"]
 Voice: TypeAlias = Literal["backprop", "autodiff", "numerical", "all"]
@@ -138,7 +138,7 @@ def check_rule(rule: Rule, dtype: np.dtype) -> list[RuleCheck]:
             delta
         )[0]
 
-    value, gradients = Program(forward, point), Program(both_ways, point, rule.delta)
+    value, gradients = BareProgram(forward, point), BareProgram(both_ways, point, rule.delta)
     floor = floor_for(value.precision, gradients.has_narrow_arithmetic)
 
     def hear_all(point: list[np.ndarray]) -> list[RuleCheck]:
@@ -166,7 +166,7 @@ def check_rule(rule: Rule, dtype: np.dtype) -> list[RuleCheck]:
 
     rows = hear_all(point)
     if any(row.verdict == "fail" for row in rows):
-        again, first = as_float64([Program(forward, point)(point), value(point)])
+        again, first = as_float64([BareProgram(forward, point)(point), value(point)])
         if relative_error(again, first) > 64 * eps_of(value.precision):
             reason = "forward is not deterministic; draw its noise from the key"
             return [RuleCheck(r.owner, r.quantity, r.part, "inconclusive", reason) for r in rows]

@@ -19,7 +19,7 @@ from nnlab.networks.objective import Method, Objective
 from nnlab.networks.penalties import L1, L2, WeightElimination
 from nnlab.tabular.model import TableModel
 from nnlab.tabular.problem import Problem
-from nnlab.training.metrics import evaluate
+from nnlab.training.fit import evaluate
 
 PENALTIES = {"l2": L2, "l1": L1, "elimination": WeightElimination}
 OPTIMIZERS: dict[str, tuple[Callable[..., optax.GradientTransformation], float]] = {

@@ -1,12 +1,13 @@
-"""Changing a traced program, so that a change reaches users' layers and both methods alike."""
+"""Walking, running and changing a jaxpr, which reaches users' layers and both methods alike."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params, primitives
 
+WITH_RULE = (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
 _PRODUCTS = (primitives.dot_general_p, primitives.conv_general_dilated_p)
 
 
@@ -16,6 +17,34 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
         yield eqn
         for inner in jaxprs_in_params(eqn.params):
             yield from equations(inner)
+
+
+def bind(eqn: JaxprEqn, *operands: Any) -> list[Any]:
+    """The results of one equation on these operands."""
+    with eqn.ctx.manager:
+        result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def interpreted(
+    jaxpr: Jaxpr,
+    inputs: Sequence[Any],
+    apply: Callable[[JaxprEqn, list[Any]], Sequence[Any]],
+    literal: Callable[[Literal, JaxprEqn | None], Any],
+) -> list[Any]:
+    """The outputs of `jaxpr` for its constants and arguments, in any kind of value.
+
+    apply(eqn, operands) gives an equation's results. literal(atom, eqn) gives the value of a
+    literal operand, or with no `eqn` of a literal output.
+    """
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+
+    def read(atoms: Sequence[Any], eqn: JaxprEqn | None) -> list[Any]:
+        return [literal(a, eqn) if isinstance(a, Literal) else known[a] for a in atoms]
+
+    for eqn in jaxpr.eqns:
+        known.update(zip(eqn.outvars, apply(eqn, read(eqn.invars, eqn)), strict=True))
+    return read(jaxpr.outvars, None)
 
 
 def rewritten(value: Any, change: Callable[[JaxprEqn], JaxprEqn]) -> Any:

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Literal, primitives
+from jax.extend.core import JaxprEqn, primitives
 
-from nnlab.tracing.jaxprs import with_products
+from nnlab.tracing.jaxprs import bind, equations, interpreted, with_products
 
 _CALLS = {primitives.jit_p: "jaxpr", primitives.closed_call_p: "call_jaxpr"}
 _BROADCASTING = {
@@ -41,6 +41,8 @@ def _members_last(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         one = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[:-1], leaf.dtype), args)
         traced, shapes = jax.make_jaxpr(with_products(function, _as_sum), return_shape=True)(*one)
+        if any(eqn.effects or not eqn.outvars for eqn in equations(traced.jaxpr)):
+            return jax.vmap(function, -1, -1)(*args)  # callbacks and references need one whole map
         leaves = jax.tree.leaves(args)
         outputs = [
             value if mapped else jnp.repeat(jnp.asarray(value)[..., None], leaves[0].shape[-1], -1)
@@ -53,22 +55,16 @@ def _members_last(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _interpret(closed: Any, inputs: Sequence[tuple[Any, bool]]) -> list[tuple[Any, bool]]:
     """Evaluate a closed jaxpr on (value, whether it has a member axis) pairs."""
-    jaxpr, consts = closed.jaxpr, [(const, False) for const in closed.consts]
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
 
-    def read(atom: Any) -> tuple[Any, bool]:
-        return (atom.val, False) if isinstance(atom, Literal) else known[atom]
-
-    for eqn in jaxpr.eqns:
-        operands = [read(atom) for atom in eqn.invars]
+    def apply(eqn: JaxprEqn, operands: list[tuple[Any, bool]]) -> list[tuple[Any, bool]]:
         if eqn.primitive in _CALLS:
-            results = _interpret(eqn.params[_CALLS[eqn.primitive]], operands)
-        else:
-            mapped = any(has_members for _, has_members in operands)
-            values = _mapped(eqn, operands) if mapped else _bind(eqn, *(v for v, _ in operands))
-            results = [(value, mapped) for value in values]
-        known.update(zip(eqn.outvars, results, strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+            return _interpret(eqn.params[_CALLS[eqn.primitive]], operands)
+        mapped = any(has_members for _, has_members in operands)
+        values = _mapped(eqn, operands) if mapped else bind(eqn, *(v for v, _ in operands))
+        return [(value, mapped) for value in values]
+
+    consts = [(const, False) for const in closed.consts]
+    return interpreted(closed.jaxpr, [*consts, *inputs], apply, lambda atom, _: (atom.val, False))
 
 
 def _mapped(eqn: JaxprEqn, operands: Sequence[tuple[Any, bool]]) -> list[Any]:
@@ -83,14 +79,9 @@ def _mapped(eqn: JaxprEqn, operands: Sequence[tuple[Any, bool]]) -> list[Any]:
         return [first.reshape(shape)]
     if name in _BROADCASTING:
         whole = (v if mapped else jnp.asarray(v)[..., None] for v, mapped in operands)
-        return _bind(eqn, *(jnp.broadcast_to(value, shape) for value in whole))
-    bind = jax.vmap(functools.partial(_bind, eqn), [-1 if m else None for _, m in operands], -1)
-    return bind(*(value for value, _ in operands))
-
-
-def _bind(eqn: JaxprEqn, *operands: Any) -> list[Any]:
-    result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-    return list(result) if eqn.primitive.multiple_results else [result]
+        return bind(eqn, *(jnp.broadcast_to(value, shape) for value in whole))
+    each = jax.vmap(functools.partial(bind, eqn), [-1 if m else None for _, m in operands], -1)
+    return each(*(value for value, _ in operands))
 
 
 def _as_sum(eqn: JaxprEqn, a: jax.Array, b: jax.Array) -> jax.Array:

@@ -1,143 +1,128 @@
-"""A run on disk: everything that the loop needs to go on with the same bits."""
+"""A run on disk: all that the loop needs to go on, and the refusal to go on with another run."""
 
 import dataclasses
-import functools
-import hashlib
-import math
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
-from nnlab._support.arrays import named_leaves
-from nnlab.io import files, specs
-from nnlab.networks.network import Network
-from nnlab.training.feed import Resident, Streamed, take_rows
-from nnlab.training.loop import Run, Task
-from nnlab.training.placement import placed
-from nnlab.training.plan import Plan
-from nnlab.training.settings import Settings
-from nnlab.training.step import State, step
+from nnlab._support.arrays import key_bits, named_leaves
+from nnlab._support.devices import placed, writes_for
+from nnlab.io import files
+from nnlab.training import loop
+from nnlab.training.data import Feed
+from nnlab.training.identity import Identity
+from nnlab.training.loop import History, Run, Standing
 
-History = dict[str, Any]  # by name, one entry an epoch
+_NUDGE = 1e-5  # of the starting parameters: far more than another machine's rounding
 
 
-class Checkpoint:
-    """The file of one run, which it knows by its settings, its data and its start."""
+def save(path: Path, identity: Identity, standing: Standing, stopped_by: str | None) -> None:
+    """Write the run, and the name of a callback that stopped it.
 
-    def __init__(
-        self, settings: Settings, plan: Plan, task: Task, feed: Resident | Streamed, start: State
-    ) -> None:
-        assert settings.checkpoint is not None
-        self._path, self._plan, objective = Path(settings.checkpoint), plan, task.member.objective
-        self._network = specs.to_json(objective.net)
-        self._stride = float(np.nan_to_num(_stride(plan, task, start)))
-        held_out = functools.partial(take_rows, task.validation, mesh=plan.mesh)
-        self._identity = {
-            "network": self._network,
-            "loss": type(objective.loss).__name__,
-            "penalty": [[type(p).__name__ for p in objective.penalties], _digest(objective)],
-            "data": _rows_digest(feed.take, plan.rows, objective.net),
-            "validation": task.validation
-            and _rows_digest(held_out, len(task.validation), objective.net),
-            "params": _digest(start.params),
-            "key": _digest(task.member.key),
-            "learning_rates": _digest(task.member.rate),
-            "batch_size": plan.batch_size,
-            "shuffle": bool(plan.shuffle),
-            "patience": settings.patience,
-        }
-        if self._path.exists() and not settings.resume:
-            raise ValueError(
-                f"checkpoint {self._path} exists; pass resume=True to go on from it, or remove it"
-            )
-        files.check_writable(self._path)
-
-    def restore(self, fresh: Run, history: History) -> tuple[Plan, Run, History]:
-        """The saved run if there is one, else the fresh one."""
-        if not self._path.exists():
-            return self._plan, fresh, history
-        header, arrays = files.read(self._path)
-        if "checkpoint" not in header:
-            raise ValueError(f"checkpoint {self._path} is a saved model; name another file")
-        saved = header["checkpoint"]
-        changed = [name for name, value in self._identity.items() if saved.get(name) != value]
-        stored = {name.removeprefix("run.") for name in arrays if name.startswith("run.")}
-        alike = np.isclose(saved.get("stride", np.nan), self._stride, rtol=0.01, atol=0)
-        if not changed and not (alike and stored == set(named_leaves(fresh))):
-            changed = ["optimizer"]
-        if changed:
-            raise ValueError(
-                f"checkpoint {self._path} is of a run with another {' and '.join(changed)}; repeat "
-                "that run's arguments, or name a new file"
-            )
-        run = files.filled(jax.eval_shape(_plain, fresh), arrays, "run.", self._path)
-        run = jax.tree.map(_like, run, fresh)
-        # The sums of an epoch's metrics, and where it can be entered, depend on its windows.
-        plan = self._plan = dataclasses.replace(self._plan, window=saved["window"])
-        if plan.windows:
-            plan = dataclasses.replace(plan, epochs_at_once=1)
-        history = {name: list(arrays[f"history.{name}"]) for name in history}
-        return plan, placed(run, plan.mesh, split=plan.member_axis is not None), history
-
-    def save(self, run: Run, history: History, params: Any) -> None:
-        """Write the run. `load` opens a single run's file as a model with these `params`."""
-        if jax.process_index():
-            return
-        own = {"window": self._plan.window, "stride": self._stride}
-        header: dict[str, Any] = {"checkpoint": self._identity | own}
-        tree = {"run": _plain(run), "history": {k: np.array(v) for k, v in history.items()}}
-        if self._plan.member_axis is None:
-            header["network"], tree["params"] = self._network, params
-        files.write(self._path, header, named_leaves(tree))
+    `load` opens a single network's file as a model.
+    """
+    plan = standing.job.plan
+    if not writes_for(plan.mesh):
+        return
+    header = {"checkpoint": identity.header | {"window": plan.window, "stopped_by": stopped_by}}
+    tree = {"run": key_bits(standing.run), "history": standing.finished()}
+    if not plan.stacked and "network" in identity.settings:
+        header["network"], tree["params"] = identity.settings["network"], standing.params()
+    files.write(path, header, named_leaves(tree) | identity.arrays)
 
 
-def _is_key(leaf: Any) -> bool:
-    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+def restore(
+    path: Path, identity: Identity, fresh: Standing, feed: Feed, epochs: int
+) -> tuple[Standing, str | None]:
+    """What `save` wrote, if `fresh` would have passed through it on its way to `epochs`."""
+    header, arrays = files.read(path)
+    if "checkpoint" not in header:
+        raise ValueError(f"checkpoint {path} is a saved model; name another file")
+    facts = header["checkpoint"]
+    if header["version"] == 1:
+        changed, same_code = identity.compare_version1(facts), False
+    else:
+        changed, same_code = identity.compare(facts, arrays)
+    if not changed and not _has_layout(fresh.run, arrays):
+        changed = ["optimizer, loss or params"]
+    if changed:
+        raise _refusal(path, " and ".join(changed))
+
+    # The sums of an epoch's metrics, and where it can be entered, depend on its windows.
+    plan = dataclasses.replace(fresh.job.plan, window=facts["window"])
+    plan = dataclasses.replace(plan, epochs_at_once=1) if plan.windows else plan
+    job = fresh.job._replace(plan=plan)
+    run = files.filled(key_bits(fresh.run), arrays, "run.", path)
+    run = placed(jax.tree.map(_like, run, fresh.run), plan.mesh, split=plan.stacked)
+    if run.position > (epochs, 0):
+        raise ValueError(
+            f"checkpoint {path} is past epochs={epochs}, with {run.position[0]} finished; ask for "
+            "more epochs, or name a new file"
+        )
+    saved = Standing(job, run, {name: list(arrays[f"history.{name}"]) for name in fresh.history})
+    if not same_code:
+        again = _replayed(fresh._replace(job=job), feed, saved.finished())
+        if again is None:
+            raise _refusal(path, "optimizer, objective or params: its first losses do not repeat")
+        if again.run.position[0] == run.position[0]:  # all done again, so none is taken on trust
+            saved = again
+    return saved, facts.get("stopped_by")
 
 
-def _plain(tree: Any) -> Any:
-    """Random keys, which an optimiser's state may hold, as their bits."""
-    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, tree)
+def _refusal(path: Path, what: str) -> ValueError:
+    return ValueError(
+        f"checkpoint {path} is of a run with another {what}; repeat that run's arguments, or name "
+        "a new file"
+    )
+
+
+def _has_layout(run: Run, arrays: dict[str, np.ndarray]) -> bool:
+    own = named_leaves({"run": key_bits(run)})
+    stored = {name: array for name, array in arrays.items() if name.startswith("run.")}
+    return {k: (v.shape, v.dtype) for k, v in own.items()} == {
+        k: (v.shape, v.dtype) for k, v in stored.items()
+    }
 
 
 def _like(saved: np.ndarray, fresh: jax.Array) -> jax.Array:
-    if _is_key(fresh):
-        return jax.random.wrap_key_data(jnp.asarray(saved), impl=jax.random.key_impl(fresh))
-    return jnp.asarray(saved, fresh.dtype)
+    if jnp.issubdtype(fresh.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(jax.device_put(saved), impl=jax.random.key_impl(fresh))
+    return jax.device_put(saved)
 
 
-def _digest(tree: Any) -> str:
-    return hashlib.sha256(
-        b"".join(np.asarray(v).tobytes() for v in jax.tree.leaves(_plain(tree)))
-    ).hexdigest()
+def _replayed(fresh: Standing, feed: Feed, saved: dict[str, np.ndarray]) -> Standing | None:
+    """The run after its first epochs, one compiled call's worth, if they give the saved losses.
 
+    Training magnifies rounding, by an amount that two runs from nudged parameters measure.
+    """
+    job, start = fresh.job, fresh.run
+    epochs = min(len(saved["loss"]), job.plan.epochs_at_once)
 
-def _rows_digest(take: Callable[[np.ndarray], Any], rows: int, net: Network) -> str:
-    inputs, targets = hashlib.sha256(), hashlib.sha256()
-    size = max(1, (1 << 22) // math.prod(net.input_shape))
-    for start in range(0, rows, size):
-        x, y = take(np.arange(start, min(rows, start + size)))
-        inputs.update(np.asarray(x).tobytes())
-        targets.update(np.asarray(y).tobytes())
-    return inputs.hexdigest() + targets.hexdigest()
+    def trained(nudge: float) -> Standing:
+        rng = np.random.default_rng(0)
+        params = jax.tree.map(
+            lambda p: (np.asarray(p) * (1 + nudge * rng.standard_normal(p.shape))).astype(p.dtype),
+            start.state.params,
+        )
+        params = placed(jax.device_put(params), job.plan.mesh, split=job.plan.stacked)
+        run = dataclasses.replace(start, state=dataclasses.replace(start.state, params=params))
+        now = Standing(job, run, {name: [] for name in saved})
+        while (done := now.run.position[0]) < epochs and now.run.running.any():
+            now = loop.advance(now, feed, epochs - done)
+        return now
 
+    def losses(history: History) -> np.ndarray:
+        """NaN where a run has stopped."""
+        names = [name for name in ("loss", "val_loss") if name in history]
+        found = np.stack([history[name][:epochs] for name in names], 1)
+        return np.concatenate([found, np.full((epochs - len(found), *found.shape[1:]), np.nan)])
 
-@functools.partial(jax.jit, static_argnames="plan")
-def _stride(plan: Plan, task: Task, state: State) -> jax.Array:
-    """How far three steps go. An optimiser is a closure, so only its behaviour can identify it."""
-    member = task.member
-    if plan.member_axis is not None:
-        member, state = jax.tree.map(lambda leaf: leaf[0], (member, state))
-    optimizer = plan.optimizer if member.rate is None else plan.optimizer(member.rate)
-    end = jax.lax.fori_loop(
-        0,
-        3,
-        lambda _, now: step(member.objective, optimizer, now, *task.probe, None, plan.method)[0],
-        state,
-    )
-    return optax.tree.norm(optax.tree.sub(end.params, state.params))
+    again, *nudged = map(trained, (0, _NUDGE, -_NUDGE))
+    before, now = losses(saved), losses(again.finished())
+    spread = np.maximum(*(abs(losses(each.finished()) - now) for each in nudged))
+    # Once a nudge changes when a run stops, the tolerance is NaN and nothing later is judged.
+    tolerance = _NUDGE * abs(before) + 10 * np.maximum.accumulate(spread)
+    stops_at_once = np.isnan(now[:1]) != np.isnan(before[:1])
+    return None if (abs(now - before) > tolerance).any() or stops_at_once.any() else again

@@ -1,4 +1,4 @@
-"""Train one network."""
+"""Train one network, and evaluate it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,17 +7,16 @@ import jax
 import optax
 
 from nnlab._support import arguments
-from nnlab._support.arrays import Params, cast, dtype_of
+from nnlab._support.arrays import Params, cast, check_column_order, check_row_order, dtype_of
 from nnlab.io.files import AnyPath
 from nnlab.networks.objective import Method, Objective
 from nnlab.tracing.precision import Precision
-from nnlab.training.driver import Driver
-from nnlab.training.loop import Member
-from nnlab.training.prepare import check_finite, check_objective, continued, prepare
-from nnlab.training.result import DivergedError, Result, StopReason
-from nnlab.training.settings import Callback, Settings
-from nnlab.training.shuffle import shuffle_seed
-from nnlab.training.step import State, init_state
+from nnlab.training.data import Resident, measured, shuffle_seed
+from nnlab.training.host import Callback, Settings, train
+from nnlab.training.job import Member, first_state
+from nnlab.training.learner import Supervised
+from nnlab.training.result import DivergedError, Result, result_of
+from nnlab.training.step import State
 
 
 def fit(
@@ -47,7 +46,7 @@ def fit(
 
     Args:
         params: Starting parameters, or an earlier `result.state` to go on from.
-        optimizer: Any optax optimiser. Reuse the object: a new one compiles anew.
+        optimizer: An optax optimiser. A new one that differs only in its numbers compiles nothing.
         batch_size: Rows a step; the last batch may be smaller. None means all rows.
         key: Decides the shuffling and the noise. The default is `jax.random.key(0)`.
         method: "backprop" for the hand-written rules, or "autodiff" for `jax.grad`.
@@ -62,25 +61,39 @@ def fit(
             Returning True stops training.
         check_every: Run `cross_check` on a batch before training and after every so many epochs.
         checkpoint: A file for the run, written every `checkpoint_every` epochs, at the end and on
-            Ctrl-C. Short epochs are run, and so saved, several at a time.
-        resume: Go on from `checkpoint` if it exists, up to `epochs` in all.
+            an exception. Short epochs are run, and so saved, several at a time.
+        resume: Go on from `checkpoint` if it exists, up to `epochs` in all. Another run's file is
+            refused.
         progress: Show a progress bar.
 
     Raises:
         DivergedError: The loss or a parameter is no longer finite, or the loss grew a millionfold.
-            This error, and the KeyboardInterrupt from Ctrl-C, carry the last finite state as
-            `.result`.
-        GradientCheckError: A `check_every` check failed. It carries `.report` and `.result`.
+        GradientCheckError: A `check_every` check failed. It carries `.report`.
+
+    Any exception that ends a run, Ctrl-C included, carries the last sound state as `.result`.
     """
-    given = locals()
-    settings = Settings(**{name: given[name] for name in Settings.__dataclass_fields__})
-    check_objective(objective)
-    start = objective.net.check_params(params.params if isinstance(params, State) else params)
-    check_finite(start)
-    state = continued(params, init_state(start, optimizer))
+    learner = Supervised(objective, method, precision)
+    settings = Settings(
+        epochs=epochs,
+        batch_size=batch_size,
+        validation=validation,
+        patience=patience,
+        shuffle=shuffle,
+        devices=devices,
+        stream=stream,
+        callback=callback,
+        check_every=check_every,
+        checkpoint=checkpoint,
+        checkpoint_every=checkpoint_every,
+        resume=resume,
+        progress=progress,
+    )
+    check_pairs(data, validation)
+    state = first_state(params, objective.net.check_params, optimizer, None, stacked=False)
     key = jax.random.key(0) if key is None else arguments.random_key(key)
-    member = Member(cast(objective, dtype_of(state.params)), key, shuffle_seed(key), None)
-    result = prepare(member, state, data, settings).drive(_result)
+    strengths = cast(jax.tree.leaves(learner), dtype_of(state.params))
+    member = Member(strengths, None, key, shuffle_seed(key))
+    result = train(learner, optimizer, member, state, data, settings, result_of)
     if result.stop_reason == "diverged":
         raise DivergedError(
             f"training diverged after {result.epochs} good epochs: the loss or the parameters blew "
@@ -90,9 +103,22 @@ def fit(
     return result
 
 
-def _result(driver: Driver, reason: StopReason) -> Result:
-    best = -1 if driver.run.best is None else int(driver.run.best.epoch)
-    (reason,) = driver.reasons(reason)
-    return Result(
-        driver.params(), driver.run.state, driver.history(), reason, best if best >= 0 else None
-    )
+def evaluate(objective: Objective, params: Params, data: tuple[Any, Any]) -> dict[str, float]:
+    """The "loss" on `data` without the penalty, and a classifier's "accuracy", at inference."""
+    learner = Supervised(objective)
+    params = objective.net.check_params(params)
+    check_pairs(data, None)
+    rows = Resident("data", data, learner, dtype_of(params), None).rows
+    return measured(learner.measure, rows, params)
+
+
+def check_pairs(data: Any, validation: Any) -> None:
+    """Insist on (x, y) pairs whose rows and columns line up."""
+    for name, pair in {"data": data, "validation": validation}.items():
+        if name == "validation" and pair is None:
+            continue
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise ValueError(f"{name} must be a pair (x, y), got a {type(pair).__name__}")
+        check_row_order(f"{name}: y", pair[1], pair[0])
+        for own, first in zip(pair, data, strict=True):
+            check_column_order(name, own, first)

@@ -1,6 +1,5 @@
 """Train a stack of networks in one compiled program."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -10,15 +9,19 @@ import numpy as np
 
 from nnlab._support import arguments
 from nnlab._support.arrays import Params, dtype_of
+from nnlab._support.devices import spans_processes
 from nnlab.networks.objective import Objective
-from nnlab.training.driver import Driver
-from nnlab.training.loop import Member
-from nnlab.training.placement import mesh_of, spans_processes
-from nnlab.training.prepare import check_finite, check_objective, continued, prepare
-from nnlab.training.result import Results, StopReason
-from nnlab.training.settings import Settings
-from nnlab.training.shuffle import shuffle_seed
-from nnlab.training.step import State, init_state
+from nnlab.tracing.cache import bounded_jit
+from nnlab.training.data import shuffle_seed
+from nnlab.training.fit import check_pairs
+from nnlab.training.host import Settings, train
+from nnlab.training.job import Member, first_state
+from nnlab.training.learner import Supervised
+from nnlab.training.loop import Standing
+from nnlab.training.result import Results, StopReason, stop_reasons
+from nnlab.training.step import State
+
+_OF_THE_LEARNER = ("method", "precision")
 
 
 def fit_many(
@@ -47,45 +50,39 @@ def fit_many(
         options: The other arguments of `fit`. `devices` split the members.
     """
     for name in options:
-        arguments.choice("each further argument", name, Settings.__dataclass_fields__)
-    settings = Settings(optimizer=optimizer, epochs=epochs, **options)
-    check_objective(objective)
+        arguments.choice(
+            "each further argument", name, (*_OF_THE_LEARNER, *Settings.__dataclass_fields__)
+        )
+    learner = Supervised(objective, **{k: options.pop(k) for k in _OF_THE_LEARNER if k in options})
     start = stacked_params.params if isinstance(stacked_params, State) else stacked_params
     count = _count_members(start)
-    start = jax.vmap(objective.net.check_params)(start)
-    check_finite(start)
+    settings = Settings(epochs=epochs, **options | {"callback": _unpadded(options, count)})
+    check_pairs(data, settings.validation)
+    if spans_processes(settings.mesh):
+        raise ValueError(
+            "devices must be this process's own for fit_many; pass jax.local_devices()"
+        )
     if (learning_rates is None) == callable(optimizer):
         raise ValueError(
             "optimizer must be an optimiser such as optax.adam(1e-3), or with learning_rates a "
             "function of the rate, such as optax.adam"
         )
-    dtype = jnp.promote_types(dtype_of(start), jnp.float32)
-    rates = (
-        None
-        if learning_rates is None
-        else _one_each("learning_rates", learning_rates, count, dtype)
-    )
-    fresh = jax.vmap(lambda p, r: init_state(p, optimizer if r is None else optimizer(r)))(
-        start, rates
-    )
-    strengths = jax.tree.map(lambda value: _one_each("strength", value, count, dtype), objective)
-    keys = _keys(key, count)
-    stack = (
-        Member(strengths, keys, jax.vmap(shuffle_seed)(keys), rates),
-        continued(stacked_params, fresh),
-    )
+    dtype, rates = jnp.result_type(jnp.float32, *jax.tree.leaves(start)), None
+    if learning_rates is not None:
+        rates = _one_each("learning_rates", learning_rates, count, dtype)
+    state = first_state(stacked_params, objective.net.check_params, optimizer, rates, stacked=True)
+    strengths = [
+        _one_each("strength", leaf, count, dtype_of(state.params))
+        for leaf in jax.tree.leaves(learner)
+    ]
+    member = Member(strengths, rates, *_keys_and_seeds(_checked_keys(key, count), count=count))
 
-    mesh = mesh_of(settings.devices)
-    if spans_processes(mesh):
-        raise ValueError(
-            "devices must be this process's own for fit_many; pass jax.local_devices()"
-        )
     # Copies of the first members fill the devices evenly, and are left out of the results.
-    padded = count + -count % (1 if mesh is None else mesh.size)
+    padded = count + -count % (1 if settings.mesh is None else settings.mesh.size)
     if padded > count:
-        stack = jax.tree.map(lambda leaf: leaf[np.arange(padded) % count], stack)
-    driver = prepare(*stack, data, _unpadded_callback(settings, count), padded)
-    return driver.drive(functools.partial(_results, count))
+        member, state = _cycled((member, state), count=padded)
+    outcome = functools.partial(_results, objective, count)
+    return train(learner, optimizer, member, state, data, settings, outcome)
 
 
 def _count_members(params: Params) -> int:
@@ -106,47 +103,60 @@ def _one_each(name: str, value: Any, count: int, dtype: Any) -> jax.Array:
         )
     for each in np.unique(array):
         arguments.number(name, each)
-    return jnp.asarray(np.broadcast_to(array, count), dtype)
+    return jax.device_put(np.broadcast_to(array, count).astype(dtype))
 
 
-def _keys(key: Any, count: int) -> jax.Array:
+def _checked_keys(key: Any, count: int) -> jax.Array:
     key = jax.random.key(0) if key is None else key
     is_typed = jnp.issubdtype(getattr(key, "dtype", int), jax.dtypes.prng_key)
     if np.ndim(key) < (1 if is_typed else 2):
-        return jax.random.split(arguments.random_key(key), count)
+        return arguments.random_key(key)
     if len(key) != count:
         raise ValueError(f"key holds {len(key)} keys; give one, or one for each of {count} members")
     return jax.vmap(arguments.random_key)(key)
 
 
+@bounded_jit
+def _keys_and_seeds(key: jax.Array, *, count: int) -> tuple[jax.Array, jax.Array]:
+    keys = key if key.ndim else jax.random.split(key, count)
+    return keys, jax.vmap(shuffle_seed)(keys)
+
+
+@bounded_jit
+def _cycled(tree: Any, *, count: int) -> Any:
+    return jax.tree.map(lambda leaf: leaf[np.arange(count) % len(leaf)], tree)
+
+
 def _first(count: int, tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf[:count] if len(leaf) > count else leaf, tree)
+    def first(leaf: Any) -> Any:
+        if len(leaf) == count:
+            return leaf
+        return _cycled(leaf, count=count) if isinstance(leaf, jax.Array) else leaf[:count]
+
+    return jax.tree.map(first, tree)
 
 
-def _unpadded_callback(settings: Settings, count: int) -> Settings:
-    if (callback := settings.callback) is None:
-        return settings
-    return dataclasses.replace(
-        settings, callback=lambda epoch, *rest: callback(epoch, *_first(count, rest))
-    )
+def _unpadded(options: dict[str, Any], count: int) -> Any:
+    if not callable(callback := options.get("callback")):
+        return callback
+    return functools.wraps(callback)(lambda epoch, *rest: callback(epoch, *_first(count, rest)))
 
 
-def _results(count: int, driver: Driver, reason: StopReason) -> Results:
-    run, (objective, keys, _, rates) = driver.run, driver.task.member
-    swept = {} if rates is None else {"learning_rate": np.asarray(rates)}
-    for i, penalty in enumerate(objective.penalties):
+def _results(objective: Objective, count: int, now: Standing, reason: StopReason) -> Results:
+    run, member = now.run, now.job.member
+    swept = {} if member.rate is None else {"learning_rate": np.asarray(member.rate)}
+    for i, (penalty, strengths) in enumerate(zip(objective.penalties, member.leaves, strict=True)):
         name = type(penalty).__name__.lower()
-        swept[f"{name}_{i}" if name in swept else name] = np.asarray(penalty.strength)
+        swept[f"{name}_{i}" if name in swept else name] = np.asarray(strengths)
+    best = np.full(run.epoch.shape, -1) if run.best is None else np.asarray(run.best.epoch)
     by_member = {
-        "params": driver.params(),
+        "params": now.params(),
         "state": run.state,
-        "history": {name: values.T for name, values in driver.history().items()},
-        "stop_reason": np.array(driver.reasons(reason)),
-        "best_epoch": np.full(run.epoch.shape, -1)
-        if run.best is None
-        else np.asarray(run.best.epoch),
+        "history": {name: values.T for name, values in now.finished().items()},
+        "stop_reason": np.array(stop_reasons(now, reason)),
+        "best_epoch": best,
         "epochs": np.asarray(run.epoch),
-        "keys": keys,
+        "keys": member.key,
         "swept": swept,
     }
-    return Results(**_first(count, by_member), returns_best=bool(driver.settings.patience))
+    return Results(**_first(count, by_member), returns_best=bool(now.job.patience))

@@ -1,26 +1,28 @@
 """The compiled part of training: scans over batches, and the decisions at the end of an epoch.
 
-Everything is written for one run. For a stack of runs, `for_members` maps each piece, and the
-scans stay outside it.
+The loop never sees a model or an optimiser, only the programs traced from them. Everything is
+written for one run. For a stack of runs, `for_members` maps each piece, and the scans stay outside.
 """
 
 import dataclasses
 import enum
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from nnlab._support.arrays import Params
-from nnlab.networks.objective import Objective
+from nnlab._support.devices import constrained
+from nnlab.tracing.cache import bounded_jit
 from nnlab.tracing.members import for_members, moved
-from nnlab.training.metrics import Metrics, batch_metrics, mean_metrics
-from nnlab.training.placement import Rows, constrained
-from nnlab.training.plan import Plan
-from nnlab.training.shuffle import shuffled
-from nnlab.training.step import State, step
+from nnlab.training.data import Feed, Rows, mean, shuffled
+from nnlab.training.job import Job, Member
+from nnlab.training.learner import Metrics
+from nnlab.training.step import State, noise_key
+
+History: TypeAlias = dict[str, Any]  # by name, one entry an epoch
 
 BLOW_UP = 1e6  # a loss that grew by this factor has diverged, even if it is still finite
 
@@ -31,29 +33,10 @@ class Status(enum.IntEnum):
     DIVERGED = 2
 
 
-class Member(NamedTuple):
-    """What may differ between the runs of a stack."""
-
-    objective: Objective
-    key: jax.Array
-    seed: jax.Array  # of the shuffling
-    rate: jax.Array | None  # if set, the plan's optimizer is a function of it
-
-
-class Task(NamedTuple):
-    """What stays the same through a run. These are arguments, so new values compile nothing."""
-
-    member: Member
-    data: Rows  # when streaming, just the rows of this call, in order
-    probe: tuple[jax.Array, jax.Array]  # a few fixed rows, on which divergence is watched
-    validation: Rows | None
-    patience: Any  # 0 for none
-
-
 class Best(NamedTuple):
     """The epoch with the lowest validation loss so far; -1 before the first."""
 
-    params: Params
+    params: Any
     loss: jax.Array
     epoch: jax.Array
 
@@ -71,46 +54,106 @@ class Run:
     ceiling: jax.Array  # of the probe's loss
     best: Best | None
 
+    @property
+    def running(self) -> np.ndarray:
+        """On the host: which members go on."""
+        return np.asarray(self.status) == Status.RUNNING
 
-@functools.partial(jax.jit, static_argnames="plan")
-def begin(plan: Plan, task: Task, state: State, target_scale: jax.Array) -> Run:
-    """A run that is about to take its first step from `state`.
+    @property
+    def position(self) -> tuple[int, int]:
+        """On the host: the finished epochs and batches of the members that got furthest."""
+        return int(np.asarray(self.epoch).max()), int((np.asarray(self.batch) * self.running).max())
 
-    The ceiling allows for the targets' scale too, or a run that starts from a perfect fit would
-    count as diverged after any step.
-    """
+
+class Standing(NamedTuple):
+    """On the host: a job, where its run stands, and the metrics so far."""
+
+    job: Job
+    run: Run
+    history: History
+
+    def finished(self) -> dict[str, np.ndarray]:
+        """The history as (epochs, members...). An interrupted `advance` may have added to it."""
+        shape = (self.run.position[0], *self.run.epoch.shape)
+        return {k: np.array(v[: shape[0]], float).reshape(shape) for k, v in self.history.items()}
+
+    def latest(self) -> Any:
+        """The latest parameters, as the optimiser wants them evaluated."""
+        job, state = self.job, self.run.state
+        if job.programs.evaluated is None:
+            return state.params
+        return _evaluated(job.programs.evaluated, job.member, state, stacked=job.plan.stacked)
+
+    def params(self) -> Any:
+        """The best epoch's with patience, else the latest."""
+        best = self.run.best
+        if best is None or not self.job.patience or np.max(np.asarray(best.epoch)) < 0:
+            return self.latest()
+        return best.params
+
+
+def start(job: Job, state: State, baseline: float) -> Standing:
+    """A run that is about to take its first step from `state`."""
+    return Standing(job, _begin(job, state, baseline), {name: [] for name in _metric_names(job)})
+
+
+def advance(now: Standing, feed: Feed, epochs: int) -> Standing:
+    """One compiled call, of at most so many epochs. It adds to the lists of `now.history`."""
+    (job, run, history), (epoch, batch), plan = now, now.run.position, now.job.plan
+    seed = job.member.seed if plan.shuffle else None
+    chunk = functools.partial(feed.chunk, seed, int(np.asarray(run.state.step).max()) - batch)
+    data = chunk(plan.rows_from(batch))
+    if batch < plan.windows * plan.window:
+        run = run_window(job, data, run)
+        chunk(plan.rows_from(batch + plan.window))  # read ahead while the device works
+        return Standing(job, jax.block_until_ready(run), history)
+    run, log = run_epochs(job, data, run, np.int32(min(epochs, plan.epochs_at_once)))
+    for name, values in history.items():
+        values.extend(np.asarray(log[name])[: run.position[0] - epoch])
+    return Standing(job, run, history)
+
+
+@bounded_jit
+def _begin(job: Job, state: State, baseline: jax.Array) -> Run:
+    """The ceiling allows for the baseline, or any step from a perfect fit would be divergence."""
 
     def one(member: Member, state: State) -> Run:
-        probe = batch_metrics(member.objective, state.params, *task.probe)
-        scale = jnp.maximum(jnp.maximum(abs(probe["loss"]), target_scale), 1)
+        loss = _probed(job._replace(member=member), state)
+        scale = jnp.maximum(jnp.maximum(abs(loss), abs(baseline).astype(loss.dtype)), 1)
         ceiling = jnp.minimum(BLOW_UP * scale, jnp.finfo(scale.dtype).max)
         zero, best = jnp.zeros((), jnp.int32), None
-        if task.validation is not None:
+        if job.validation is not None:
             best = Best(state.params, jnp.full((), jnp.inf, scale.dtype), zero - 1)
-        return Run(state, zero, zero, zero, jax.tree.map(jnp.zeros_like, probe), ceiling, best)
+        means = dict.fromkeys(_trained_metrics(job), jnp.zeros_like(ceiling))
+        return Run(state, zero, zero, zero, means, ceiling, best)
 
-    stacked = plan.member_axis is not None
-    return constrained((jax.vmap(one) if stacked else one)(task.member, state), plan.mesh, stacked)
-
-
-def metric_names(task: Task, run: Run) -> list[str]:
-    """The names of an epoch's metrics, the loss first."""
-    prefixes = [""] if task.validation is None else ["", "val_"]
-    return [prefix + name for prefix in prefixes for name in sorted(run.means, reverse=True)]
+    run = for_members(one, 0 if job.plan.stacked else None)(job.member, state)
+    return constrained(run, job.plan.mesh, job.plan.stacked)
 
 
-@functools.partial(jax.jit, static_argnames="plan")
-def run_window(plan: Plan, task: Task, run: Run) -> Run:
+def _metric_names(job: Job) -> list[str]:
+    """The names of an epoch's metrics: the loss first, and the validation's last."""
+    measured = next(iter(job.programs.measure.values())).code.shapes
+    groups = {"": _trained_metrics(job), "val_": {} if job.validation is None else measured}
+    return [
+        prefix + name
+        for prefix, names in groups.items()
+        for name in sorted(names, key=lambda name: name != "loss")
+    ]
+
+
+@bounded_jit
+def run_window(job: Job, data: Rows, run: Run) -> Run:
     """Advance by one window of full batches."""
-    task, before = _entering(plan, task, run)
-    after = _train(plan, task, before, 0, plan.window, plan.batch_size)
-    return _leaving(plan, _each(plan, task, _if_sound, after, before))
+    job, before = _entering(job, run)
+    after = _train(job, data, before, 0, job.plan.window, job.plan.batch_size)
+    return _leaving(job, _each(job, _if_sound, after, before))
 
 
-@functools.partial(jax.jit, static_argnames="plan")
-def run_epochs(plan: Plan, task: Task, run: Run, count: Any) -> tuple[Run, Metrics]:
+@bounded_jit
+def run_epochs(job: Job, data: Rows, run: Run, count: Any) -> tuple[Run, Metrics]:
     """Close `count` epochs, or fewer if every run stops. The metrics have a row for each."""
-    task, run = _entering(plan, task, run)
+    (job, run), plan = _entering(job, run), job.plan
     blank = jnp.zeros((plan.epochs_at_once, *run.ceiling.shape), run.ceiling.dtype)
     full, rest = divmod(len(plan.rows_from(plan.windows * plan.window)), plan.batch_size)
 
@@ -120,90 +163,102 @@ def run_epochs(plan: Plan, task: Task, run: Run, count: Any) -> tuple[Run, Metri
 
     def epoch(carry: tuple[Run, Metrics, jax.Array]) -> tuple[Run, Metrics, jax.Array]:
         before, log, done = carry
-        run = _train(plan, task, before, 0, full, plan.batch_size) if full else before
-        run = _train(plan, task, run, full, 1, rest) if rest else run
-        run, metrics = _each(plan, task, _closed, run, before)
+        run = _train(job, data, before, 0, full, plan.batch_size) if full else before
+        run = _train(job, data, run, full, 1, rest) if rest else run
+        run, metrics = _each(job, _closed, run, before)
         return run, {name: log[name].at[done].set(metrics[name]) for name in log}, done + 1
 
-    start = run, dict.fromkeys(metric_names(task, run), blank), jnp.zeros((), jnp.int32)
-    run, log, _ = jax.lax.while_loop(unfinished, epoch, start)
-    return _leaving(plan, run), constrained(log, plan.mesh, split=False)
+    carry = run, dict.fromkeys(_metric_names(job), blank), jnp.zeros((), jnp.int32)
+    run, log, _ = jax.lax.while_loop(unfinished, epoch, carry)
+    return _leaving(job, run), constrained(log, plan.mesh, split=False)
 
 
-def _entering(plan: Plan, task: Task, run: Run) -> tuple[Task, Run]:
-    member, run = moved((task.member, run), 0, plan.member_axis)
-    return task._replace(member=member), run
+@bounded_jit
+def _evaluated(program: Any, member: Member, state: State, *, stacked: bool) -> Any:
+    return for_members(program, 0 if stacked else None)(member, state)
 
 
-def _leaving(plan: Plan, run: Run) -> Run:
-    return constrained(moved(run, plan.member_axis, 0), plan.mesh, plan.member_axis is not None)
+def _trained_metrics(job: Job) -> Metrics:
+    return job.programs.gradient[job.plan.batch_size].code.shapes[0]
 
 
-def _each(plan: Plan, task: Task, function: Callable[..., Any], *args: Any) -> Any:
-    """function(task, *args) for each member."""
+def _entering(job: Job, run: Run) -> tuple[Job, Run]:
+    member, run = moved((job.member, run), 0, job.plan.member_axis)
+    return job._replace(member=member), run
+
+
+def _leaving(job: Job, run: Run) -> Run:
+    return constrained(moved(run, job.plan.member_axis, 0), job.plan.mesh, job.plan.stacked)
+
+
+def _each(job: Job, function: Callable[..., Any], *args: Any) -> Any:
+    """function(job, *args) for each member."""
 
     def one(member: Member, *args: Any) -> Any:
-        return function(task._replace(member=member), *args)
+        return function(job._replace(member=member), *args)
 
-    return for_members(one, plan.member_axis)(task.member, *args)
+    return for_members(one, job.plan.member_axis)(job.member, *args)
 
 
-def _train(plan: Plan, task: Task, run: Run, offset: int, count: int, size: int) -> Run:
+def _train(job: Job, data: Rows, run: Run, offset: int, count: int, size: int) -> Run:
     """Scan over the next `count` batches, of `size` rows each, `offset` batches into this call."""
+    plan, gradient, update = job.plan, job.programs.gradient[size], job.programs.update[size]
 
-    def order(task: Task, run: Run) -> jax.Array:
+    def order(job: Job, run: Run) -> jax.Array:
         first = (offset if plan.streamed else run.batch) * plan.batch_size
         rows = first + jnp.arange(count * size, dtype=jnp.int32)
         if plan.shuffle and not plan.streamed:
-            rows = shuffled(task.member.seed, run.state.step - run.batch, rows, plan.rows)
+            rows = shuffled(job.member.seed, run.state.step - run.batch, rows, plan.rows)
         return rows.reshape(count, size)
 
-    def one_step(task: Task, state: State, rows: jax.Array) -> tuple[State, Metrics]:
-        (objective, key, _, rate), data = task.member, task.data
-        whole = size == len(data.x) and not data.parts
-        x, y = (data.x, data.y) if whole else data.take(rows)
-        if plan.member_axis is None:
-            x, y = constrained((x, y), plan.mesh, split=True)
-        optimizer = plan.optimizer if rate is None else plan.optimizer(rate)
-        return step(objective, optimizer, state, x, y, key, plan.method, plan.precision)
+    def one_step(job: Job, state: State, rows: jax.Array) -> tuple[State, Metrics]:
+        batch = data.arrays if size == len(data) and not data.parts else data.take(rows)
+        if not plan.stacked:
+            batch = constrained(batch, plan.mesh, split=True)
+        key = noise_key(job.member.key, state)
+        metrics, grads = gradient(job.member, state, key, batch)
+        return update(job.member, state, metrics["loss"], grads, key, batch), metrics
 
-    batches = _each(plan, task, order, run)
+    batches = _each(job, order, run)
     batches = batches.swapaxes(0, 1) if plan.member_axis == 0 else batches
-    state, metrics = jax.lax.scan(
-        functools.partial(_each, plan, task, one_step), run.state, batches
-    )
+    state, metrics = jax.lax.scan(functools.partial(_each, job, one_step), run.state, batches)
     means = {k: run.means[k] + (metrics[k] * (size / plan.rows)).sum(0) for k in metrics}
     return dataclasses.replace(run, state=state, batch=run.batch + count, means=means)
 
 
-def _closed(task: Task, run: Run, before: Run) -> tuple[Run, Metrics]:
+def _closed(job: Job, run: Run, before: Run) -> tuple[Run, Metrics]:
     """The run after its epoch's last batch, and the epoch's metrics: NaN if it did not count."""
     metrics = dict(run.means)
-    if task.validation is not None and run.best is not None:
-        held_out = mean_metrics(task.member.objective, run.state.params, task.validation)
+    if job.validation is not None and run.best is not None:
+        to_evaluate = job.programs.evaluated
+        params = to_evaluate(job.member, run.state) if to_evaluate else run.state.params
+        held_out = mean(job.programs.measure, job.validation, job.member, params)
         metrics |= {f"val_{name}": value for name, value in held_out.items()}
-        now = Best(run.state.params, held_out["loss"], run.epoch)
+        now = Best(params, held_out["loss"], run.epoch)
         best = _select(now.loss < run.best.loss, now, run.best)
-        spent = (task.patience > 0) & (run.epoch - best.epoch >= task.patience)
+        spent = (job.patience > 0) & (run.epoch - best.epoch >= job.patience)
         status = jnp.where(spent, Status.OUT_OF_PATIENCE.value, run.status)
         run = dataclasses.replace(run, best=best, status=status)
-    run = _if_sound(task, dataclasses.replace(run, epoch=run.epoch + 1), before)
+    run = _if_sound(job, dataclasses.replace(run, epoch=run.epoch + 1), before)
     batch, means = jax.tree.map(jnp.zeros_like, (run.batch, run.means))
     metrics = {k: jnp.where(run.epoch > before.epoch, v, jnp.nan) for k, v in metrics.items()}
     return dataclasses.replace(run, batch=batch, means=means), metrics
 
 
-def _if_sound(task: Task, run: Run, before: Run) -> Run:
+def _if_sound(job: Job, run: Run, before: Run) -> Run:
     """`run`, unless it had stopped already or has now diverged: then `before`, marked so.
 
     A batch's loss comes before its update, so the probe is what sees the latest one.
     """
-    params, running = run.state.params, before.status == Status.RUNNING.value
-    probe = batch_metrics(task.member.objective, params, *task.probe)["loss"]
-    finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((params, run.means))]
-    sound = functools.reduce(jnp.logical_and, finite, running & (probe <= run.ceiling))
+    running, bounded = before.status == Status.RUNNING.value, _probed(job, run.state) <= run.ceiling
+    finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((run.state.params, run.means))]
+    sound = functools.reduce(jnp.logical_and, finite, running & bounded)
     status = jnp.where(running, Status.DIVERGED.value, before.status)
     return _select(sound, run, dataclasses.replace(before, status=status))
+
+
+def _probed(job: Job, state: State) -> jax.Array:
+    return job.programs.measure[len(job.probe[0])](job.member, state.params, job.probe)["loss"]
 
 
 def _select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:

@@ -7,12 +7,17 @@ import jax
 import numpy as np
 
 from nnlab._support.arrays import Params
-from nnlab.studies.cross_check import CrossReport
+from nnlab.gradcheck.report import Report
+from nnlab.training.loop import Standing, Status
 from nnlab.training.step import State
 
 StopReason: TypeAlias = Literal[
-    "epochs", "patience", "callback", "check", "diverged", "interrupted"
+    "epochs", "patience", "callback", "check", "diverged", "interrupted", "error"
 ]
+_OWN_REASONS: dict[int, StopReason] = {
+    Status.OUT_OF_PATIENCE: "patience",
+    Status.DIVERGED: "diverged",
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -94,6 +99,19 @@ class Results:
         return f"Results({len(self)} members; {', '.join(f'{k}: {n}' for k, n in counts)})"
 
 
+def stop_reasons(now: Standing, otherwise: StopReason) -> list[StopReason]:
+    """Each member's own reason to stop, or else the whole run's."""
+    statuses = np.asarray(now.run.status).ravel().tolist()
+    return [_OWN_REASONS.get(status, otherwise) for status in statuses]
+
+
+def result_of(now: Standing, reason: StopReason) -> Result:
+    """The result of a single run."""
+    best = -1 if now.run.best is None else int(now.run.best.epoch)
+    (reason,) = stop_reasons(now, reason)
+    return Result(now.params(), now.run.state, now.finished(), reason, best if best >= 0 else None)
+
+
 class DivergedError(ArithmeticError):
     """Training blew up. `result` holds the last finite state."""
 
@@ -105,6 +123,6 @@ class DivergedError(ArithmeticError):
 class GradientCheckError(ArithmeticError):
     """A check during training failed. `report` says where, and `result` holds the state then."""
 
-    def __init__(self, message: str, result: Any = None, report: CrossReport | None = None) -> None:
+    def __init__(self, message: str, result: Any = None, report: Report | None = None) -> None:
         super().__init__(message)
         self.result, self.report = result, report

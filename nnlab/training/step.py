@@ -1,8 +1,6 @@
-"""One step of training, as a pure function."""
+"""One step of training, as a pure function: the gradient, then the update."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,10 +9,10 @@ import optax
 
 from nnlab._support import arguments
 from nnlab._support.arrays import Params, cast
-from nnlab.networks.network import Network
 from nnlab.networks.objective import Method, Objective
-from nnlab.tracing.precision import Precision, at_precision
-from nnlab.training.metrics import accuracy_metric
+from nnlab.tracing.precision import Precision
+from nnlab.training import optimizers
+from nnlab.training.learner import Batch, Learner, Metrics, Supervised
 
 
 @jax.tree_util.register_dataclass
@@ -28,32 +26,14 @@ class State:
     """The number of steps taken."""
 
 
-def check_optimizer(optimizer: Any) -> None:
-    """Insist on an optax gradient transformation."""
-    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
-        raise ValueError(
-            "optimizer must be an optax optimiser, such as optax.adam(1e-3) or "
-            f"optax.sgd(schedule); got {optimizer!r}"
-        )
-
-
 def init_state(params: Params, optimizer: optax.GradientTransformation) -> State:
     """The state before the first step.
 
     Parameters narrower than float32 are widened to it, since they would round small steps away.
     """
-    check_optimizer(optimizer)
     with jax.numpy_dtype_promotion("standard"):
         params = cast(params, jnp.result_type(jnp.float32, *jax.tree.leaves(params)))
-    opt_state = optimizer.init(params)
-    if isinstance(opt_state, optax.LookaheadState):
-        raise ValueError(
-            "optimizer is optax.lookahead, which needs two sets of parameters; drive it with "
-            "objective.value_and_grad in a loop of your own"
-        )
-    # A Python number in the state would change type after one step and force a second compile.
-    opt_state = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), opt_state)
-    return State(params, opt_state, jnp.zeros((), jnp.int32))
+    return State(params, optimizers.initial_state(optimizer, params), jnp.zeros((), jnp.int32))
 
 
 def step(
@@ -70,54 +50,58 @@ def step(
 
     Noise derives from `key` and `state.step`, so pass the same key at every step.
     """
+    learner = Supervised(objective, method, precision)
     params, x, y = objective.check_inputs(state.params, x, y)
+    state = dataclasses.replace(state, params=params)
     if key is not None:
-        key = jax.random.fold_in(arguments.random_key(key), state.step)
-    gradient = at_precision(functools.partial(objective.trace, method=method), precision)
-    trace = gradient(params, x, y, key)
-    grads = _without_frozen(objective.net, trace.grads)
-    with jax.default_matmul_precision("highest"):
-        updates, opt_state = optax.with_extra_args_support(optimizer).update(
-            grads,
-            state.opt_state,
-            params,
-            value=trace.value,
-            grad=grads,
-            value_fn=_for_line_search(objective, x, y, key, method),
-        )
-    opt_state = jax.tree.map(
-        lambda new, old: jnp.asarray(new, old.dtype), opt_state, state.opt_state
+        key = noise_key(arguments.random_key(key), state)
+    metrics, grads = gradient(learner, state, key, (x, y))
+    return update(learner, optimizer, state, metrics["loss"], grads, key, (x, y)), metrics
+
+
+def noise_key(key: jax.Array, state: State) -> jax.Array:
+    """The key of the step that comes next. It follows from the step's number alone."""
+    return jax.random.fold_in(key, state.step)
+
+
+def gradient(
+    learner: Learner, state: State, key: jax.Array | None, batch: Batch
+) -> tuple[Metrics, Any]:
+    """The batch's metrics, and the gradient in the form that the optimiser takes."""
+    metrics, grads = learner.gradient(state.params, batch, key)
+    if optimizers.takes_examples(state.opt_state):
+        grads = learner.example_gradients(state.params, batch, key)
+    return metrics, _without_frozen(learner, grads)
+
+
+def update(
+    learner: Learner,
+    optimizer: Any,
+    state: State,
+    loss: jax.Array,
+    grads: Any,
+    key: jax.Array | None,
+    batch: Batch,
+) -> State:
+    """The next state. Only an optimiser that tries other points, as L-BFGS does, reads `batch`."""
+
+    def elsewhere(params: Any) -> tuple[jax.Array, Any]:
+        metrics, grads = learner.gradient(learner.held(params, state.params), batch, key)
+        return metrics["loss"], _without_frozen(learner, grads)
+
+    updates, opt_state = optimizers.update(
+        optimizer, state.opt_state, state.params, loss, grads, elsewhere
     )
-    scores = trace.outputs[objective.net.names[-1]]
-    metrics = {"loss": trace.value} | accuracy_metric(objective.loss, scores, y)
-    params = optax.apply_updates(params, _without_frozen(objective.net, updates))
-    return State(params, opt_state, state.step + 1), metrics
+    # Weight decay moves a frozen layer even when its gradient is 0.
+    params = learner.held(optax.apply_updates(state.params, updates), state.params)
+    return State(params, opt_state, state.step + 1)
 
 
-def _without_frozen(net: Network, tree: Params) -> Params:
-    """Zeros for frozen layers. Weight decay moves a layer even when its gradient is 0."""
-    return tree | {name: optax.tree.zeros_like(tree[name]) for name in net.frozen if name in tree}
+def evaluated(learner: Learner, state: State) -> Any:
+    """The parameters to validate and to return. For most optimisers they are the state's."""
+    return learner.held(optimizers.evaluated(state.opt_state, state.params), state.params)
 
 
-def _for_line_search(
-    objective: Objective, x: jax.Array, y: jax.Array, key: jax.Array | None, method: Method
-) -> Callable[[Params], jax.Array]:
-    """E as a function of the parameters, for optimisers such as L-BFGS.
-
-    Those differentiate it themselves, so under backprop it answers with the hand-written gradient.
-    """
-    net = objective.net
-
-    def value(params: Params) -> jax.Array:
-        held = {name: jax.lax.stop_gradient(params[name]) for name in net.frozen if name in params}
-        return objective.value(params | held, x, y, key)
-
-    def hand_slope(primals: tuple[Params], tangents: tuple[Params]) -> tuple[jax.Array, jax.Array]:
-        total, grads = objective.value_and_grad(primals[0], x, y, key)
-        return total, optax.tree.vdot(_without_frozen(net, grads), tangents[0])
-
-    if method == "autodiff":
-        return value
-    by_hand = jax.custom_jvp(value)
-    by_hand.defjvp(hand_slope)
-    return by_hand
+def _without_frozen(learner: Learner, grads: Any) -> Any:
+    marks = learner.held(*(jax.tree.map(lambda _, m=mark: m, grads) for mark in (False, True)))
+    return jax.tree.map(lambda g, frozen: jnp.zeros_like(g) if frozen else g, grads, marks)

@@ -55,7 +55,7 @@ def test_every_product_of_a_step(model, method, precision):
 
 
 def test_every_product_of_the_cross_check(monkeypatch):
-    lines, call = [], bare.Program.__call__
+    lines, call = [], bare.BareProgram.__call__
 
     def watched(self, *args):
         if not vars(self).setdefault("seen", False):
@@ -63,7 +63,7 @@ def test_every_product_of_the_cross_check(monkeypatch):
             lines.extend(products(lambda *a: call(self, *a), *args))
         return call(self, *args)
 
-    monkeypatch.setattr(bare.Program, "__call__", watched)
+    monkeypatch.setattr(bare.BareProgram, "__call__", watched)
     with jax.default_matmul_precision("default"):
         assert nnlab.cross_check(*problem(*IMAGES))
     assert sum("f64" in line for line in lines) > 50

@@ -9,7 +9,7 @@ import pytest
 from support import assert_same_bits, problem
 
 import nnlab
-from nnlab.training import loop, plan
+from nnlab.training import job, loop
 
 NOISY_ADAM = optax.chain(optax.adam(0.02), optax.add_noise(1e-6, 0.5, 0))  # its state holds a key
 
@@ -66,7 +66,7 @@ train(checkpoint={str(path)!r}, callback=kill)
 
 @pytest.mark.parametrize("many", [False, True])
 def test_ctrl_c_in_the_middle_of_an_epoch_and_resumed(many, tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "_MAX_STEPS", 2)
+    monkeypatch.setattr(job, "_MAX_STEPS", 2)
     whole, calls, run_window = train(many), iter(range(99)), loop.run_window
 
     def interrupted(*args):

@@ -11,7 +11,8 @@ import pytest
 from support import assert_close, problem
 
 import nnlab
-from nnlab.training import feed, plan
+from nnlab.training import data as feed
+from nnlab.training import job
 
 LAYERS = [nnlab.Dense(8), nnlab.Tanh(), nnlab.Dropout(0.3), nnlab.Dense(3)]
 SGD = optax.sgd(0.1, momentum=0.9)
@@ -49,7 +50,7 @@ def test_an_uneven_batch_is_really_split(monkeypatch):
     programs, run_epochs = [], nnlab.training.loop.run_epochs
 
     def watched(*args):
-        programs.append(run_epochs.lower(*args).compile().as_text())
+        programs.append(jax.jit(run_epochs).lower(*args).compile().as_text())
         return run_epochs(*args)
 
     monkeypatch.setattr(nnlab.training.loop, "run_epochs", watched)
@@ -121,13 +122,13 @@ def test_streaming_gives_the_same(options, monkeypatch):
     resident = nnlab.fit(objective, params, data, **settings | {"devices": None})
     if "devices" in options:
         settings["devices"] = jax.devices("cpu")
-    monkeypatch.setattr(plan, "_MAX_CHUNK", 40)
+    monkeypatch.setattr(job, "_MAX_CHUNK", 40)
     streamed = nnlab.fit(objective, params, data, stream=True, **settings)
     assert_close((streamed.state, streamed.history), (resident.state, resident.history), 1e-5)
 
 
 def test_a_memory_map_streams_by_itself_and_is_checked_first(tmp_path, monkeypatch):
-    for module, name in ((plan, "_MAX_CHUNK"), (feed, "_BLOCK")):
+    for module, name in ((job, "_MAX_CHUNK"), (feed, "_CHECKED_ELEMENTS")):
         monkeypatch.setattr(module, name, 40_000)
     objective, params, (x, y) = task(400_000)
     np.save(tmp_path / "x.npy", x)

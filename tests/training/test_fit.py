@@ -9,7 +9,7 @@ import pytest
 from support import Gain, assert_close, assert_same_bits, problem
 
 import nnlab
-from nnlab.training import plan
+from nnlab.training import job
 
 ADAM = optax.adam(0.01)
 NOISY = [nnlab.Dense(8), nnlab.Tanh(), nnlab.Dropout(0.3), nnlab.Dense(3)]
@@ -39,7 +39,7 @@ def test_fit_is_a_loop_over_step(method, key):
 @pytest.mark.parametrize(("batch_size", "window"), [(1, 5), (4, 2), (4, 99), (None, 99), (50, 99)])
 def test_every_row_is_used_exactly_once_an_epoch(batch_size, window, monkeypatch):
     """Row i has only input i set, so weight i's gradient shows when the row was in a batch."""
-    monkeypatch.setattr(plan, "_MAX_STEPS", window)
+    monkeypatch.setattr(job, "_MAX_STEPS", window)
     objective = nnlab.Objective(nnlab.mlp((13, 1), bias=False), nnlab.SquaredError())
 
     def record(grads, state, params):
@@ -76,7 +76,7 @@ def test_the_length_of_the_scans_changes_nothing(key, monkeypatch):
     objective, params, data = classifier()
     settings = {"optimizer": ADAM, "epochs": 3, "batch_size": 4, "key": key}
     whole = nnlab.fit(objective, params, data, **settings)
-    monkeypatch.setattr(plan, "_MAX_STEPS", 2)
+    monkeypatch.setattr(job, "_MAX_STEPS", 2)
     cut = nnlab.fit(objective, params, data, **settings)
     assert_close((cut.state, cut.history), (whole.state, whole.history), 1e-6)
 

@@ -3,11 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from nnlab.training import shuffle
+from nnlab.training import data
 
 
 def shuffled(key, positions, rows, start=0):
-    return shuffle.shuffled(shuffle.shuffle_seed(key), jnp.asarray(start), positions, rows)
+    return data.shuffled(data.shuffle_seed(key), jnp.asarray(start), positions, rows)
 
 
 @pytest.mark.parametrize("rows", [1, 2, 97, 1024, 100_003])

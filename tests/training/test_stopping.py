@@ -12,7 +12,7 @@ import pytest
 from support import all_finite, assert_same_bits, problem
 
 import nnlab
-from nnlab.training import loop, plan
+from nnlab.training import job, loop
 
 LINE = nnlab.Objective(nnlab.mlp((1, 1), bias=False), nnlab.SquaredError())
 
@@ -39,7 +39,7 @@ def test_a_blow_up_in_the_very_last_step_is_seen():
 
 
 def test_a_nan_stops_a_long_epoch_at_once(monkeypatch):
-    monkeypatch.setattr(plan, "_MAX_STEPS", 4)
+    monkeypatch.setattr(job, "_MAX_STEPS", 4)
     sgd = optax.sgd(lambda step: jnp.where(step < 10, 0.1, jnp.nan))
     with pytest.raises(nnlab.DivergedError) as caught:
         nnlab.fit(LINE, line(1), ([1] * 99, [0] * 99), optimizer=sgd, epochs=1, batch_size=1)
@@ -60,10 +60,10 @@ def test_large_targets_are_not_divergence(w, y):
 def test_ctrl_c_in_the_middle_of_an_epoch_keeps_the_work(monkeypatch):
     started, run_window = threading.Event(), loop.run_window
 
-    def watched(plan, task, run):
+    def watched(job, data, run):
         if run.batch:
             started.set()
-        return run_window(plan, task, run)
+        return run_window(job, data, run)
 
     def interrupt():
         if started.wait(120):

@@ -1,0 +1,96 @@
+"""What a jaxpr computes, as a value that can be compared."""
+
+import hashlib
+import re
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+from nnlab.tracing import numbers
+from nnlab.tracing.jaxprs import WITH_RULE
+
+_PROGRAM = (Jaxpr, ClosedJaxpr)
+
+
+def fingerprint(jaxpr: Jaxpr, open_numbers: bool = False) -> Hashable:
+    """Equal only for jaxprs that give the same outputs. Derivative rules do not count.
+
+    With `open_numbers`, neither do the values that `numbers.read` returns. Some parts go by
+    identity, so keep the jaxpr for as long as its fingerprint.
+    """
+    variables: dict[Any, int] = {}
+
+    def atoms(operands: Sequence[Any], eqn: JaxprEqn | None = None) -> Hashable:
+        found: list[Hashable] = []
+        for atom in operands:
+            if not isinstance(atom, Literal):
+                found += atom.aval, variables.setdefault(atom, len(variables))
+            elif open_numbers and numbers.is_open(atom, eqn):
+                found += atom.aval, None
+            else:
+                found += atom.aval, np.asarray(atom.val).tobytes()
+        return tuple(found)
+
+    def step(eqn: JaxprEqn) -> Hashable:
+        settings = _comparable(_settings(eqn), open_numbers and bool(numbers.bodies(eqn)))
+        return eqn.primitive, eqn.ctx, atoms(eqn.invars, eqn), atoms(eqn.outvars), settings
+
+    inputs = atoms(jaxpr.constvars), atoms(jaxpr.invars)
+    return inputs, tuple(map(step, jaxpr.eqns)), atoms(jaxpr.outvars)
+
+
+def portable(jaxpr: Jaxpr, open_numbers: bool) -> tuple[str, list[Any]]:
+    """A digest of the operations that another process would find too, and the constants in them.
+
+    With `open_numbers`, those that `numbers.read` returns are left out.
+    """
+    constants: list[Any] = []
+    text = re.sub(r"0x[0-9a-f]+", "", " ".join(_words(jaxpr, open_numbers, constants)))
+    return hashlib.sha256(text.encode()).hexdigest(), constants
+
+
+def _settings(eqn: JaxprEqn) -> tuple[tuple[str, Any], ...]:
+    names = ("call_jaxpr",) if eqn.primitive in WITH_RULE else eqn.params
+    return tuple((name, eqn.params[name]) for name in names if name != "name")
+
+
+def _comparable(value: Any, open_numbers: bool) -> Hashable:
+    if isinstance(value, tuple):
+        return tuple(_comparable(item, open_numbers) for item in value)
+    if not isinstance(value, _PROGRAM):
+        return value if isinstance(value, Hashable) else id(value)
+    consts = tuple(map(id, getattr(value, "consts", ())))
+    return consts, fingerprint(_opened(value), open_numbers)
+
+
+def _opened(value: Any) -> Jaxpr:
+    return value if isinstance(value, Jaxpr) else value.jaxpr
+
+
+def _words(jaxpr: Jaxpr, open_numbers: bool, constants: list[Any]) -> Iterator[str]:
+    variables: dict[Any, int] = {}
+
+    def atoms(operands: Sequence[Any], eqn: JaxprEqn | None = None) -> Iterator[str]:
+        for atom in operands:
+            yield f"{getattr(atom.aval, 'dtype', '')}{getattr(atom.aval, 'shape', '')}"
+            if not isinstance(atom, Literal):
+                yield str(variables.setdefault(atom, len(variables)))
+            elif not (open_numbers and numbers.is_open(atom, eqn)):
+                constants.append(np.asarray(atom.val, getattr(atom.aval, "dtype", None)))
+
+    def setting(value: Any, open_numbers: bool) -> Iterator[str]:
+        if isinstance(value, _PROGRAM):
+            constants.extend(getattr(value, "consts", ()))
+            yield from _words(_opened(value), open_numbers, constants)
+        elif isinstance(value, tuple):
+            yield from ("(", *(word for item in value for word in setting(item, open_numbers)), ")")
+        else:
+            yield repr(sorted(map(repr, value)) if isinstance(value, frozenset) else value)
+
+    yield from atoms([*jaxpr.constvars, *jaxpr.invars])
+    for eqn in jaxpr.eqns:
+        yield from (eqn.primitive.name, *atoms([*eqn.invars, *eqn.outvars], eqn))
+        yield from setting(_settings(eqn), open_numbers and bool(numbers.bodies(eqn)))
+    yield from atoms(jaxpr.outvars)

@@ -1,0 +1,76 @@
+"""Taking a jaxpr's numbers out, so that one compilation serves every learning rate."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, primitives
+
+from nnlab.tracing.jaxprs import bind, interpreted
+
+
+def is_open(atom: Any, eqn: JaxprEqn | None) -> bool:
+    """Whether an operand of `eqn`, or an output, is a number that can become an argument.
+
+    An exponent stays, since the compiler turns a known one into roots and products.
+    """
+    if not isinstance(atom, Literal) or np.ndim(atom.val):
+        return False
+    is_exponent = eqn is not None and eqn.primitive is primitives.pow_p and atom is eqn.invars[1]
+    return not is_exponent and getattr(atom.aval, "dtype", np.dtype("O")).kind in "fiu"
+
+
+def bodies(eqn: JaxprEqn) -> Sequence[Any]:
+    """The closed jaxprs in `eqn` whose numbers are open too: a call's, and a condition's."""
+    if eqn.primitive is primitives.jit_p:
+        return [eqn.params["jaxpr"]]
+    is_plain_condition = eqn.primitive is primitives.cond_p and len(eqn.params) == 1
+    return eqn.params["branches"] if is_plain_condition else []
+
+
+def read(jaxpr: Jaxpr) -> dict[str, np.ndarray]:
+    """The open numbers, as one vector for each dtype."""
+    vectors: dict[str, list[Any]] = {}
+    for literal in _literals(jaxpr):
+        vectors.setdefault(literal.aval.dtype.name, []).append(literal.val)
+    return {dtype: np.array(values, dtype) for dtype, values in vectors.items()}
+
+
+def run(jaxpr: Jaxpr, numbers: dict[str, jax.Array], inputs: Sequence[Any]) -> list[Any]:
+    """Evaluate `jaxpr` on its constants and arguments, with `numbers` in the place of its own."""
+    vectors = {dtype: iter(jax.numpy.unstack(vector)) for dtype, vector in numbers.items()}
+    values = [next(vectors[literal.aval.dtype.name]) for literal in _literals(jaxpr)]
+    return _run(jaxpr, values, *inputs)
+
+
+def _literals(jaxpr: Jaxpr) -> Iterator[Any]:
+    """In the order in which `_run` uses them."""
+    for eqn in jaxpr.eqns:
+        yield from (atom for atom in eqn.invars if is_open(atom, eqn))
+        for body in bodies(eqn):
+            yield from _literals(body.jaxpr)
+    yield from (atom for atom in jaxpr.outvars if is_open(atom, None))
+
+
+def _run(jaxpr: Jaxpr, values: Sequence[Any], *inputs: Any) -> list[Any]:
+    remaining = iter(values)
+
+    def literal(atom: Literal, eqn: JaxprEqn | None) -> Any:
+        return next(remaining) if is_open(atom, eqn) else atom.val
+
+    def apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        branches = [
+            functools.partial(
+                _run, body.jaxpr, [next(remaining) for _ in _literals(body.jaxpr)], *body.consts
+            )
+            for body in bodies(eqn)
+        ]
+        if not branches:
+            return bind(eqn, *operands)
+        if eqn.primitive is primitives.jit_p:
+            return branches[0](*operands)
+        return jax.lax.switch(operands[0], branches, *operands[1:])
+
+    return interpreted(jaxpr, inputs, apply, literal)

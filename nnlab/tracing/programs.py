@@ -1,0 +1,107 @@
+"""Users' functions as values, which are equal when they compute the same.
+
+`jax.jit` remembers a function by its identity. So it runs yesterday's code after a global or a
+helper changed, and compiles an equal closure anew. A `Program` is traced afresh each time, and only
+its compilation is looked up.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr
+
+from nnlab._support.arrays import is_traced
+from nnlab.tracing import numbers
+from nnlab.tracing.cache import bounded_jit
+from nnlab.tracing.fingerprint import fingerprint, portable
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Code:
+    """A program's operations. Equal ones are one object, for as long as any is in use."""
+
+    jaxpr: Jaxpr
+    shapes: Any
+    """Of the result, as a tree of `jax.ShapeDtypeStruct`."""
+
+
+_codes: weakref.WeakValueDictionary[Hashable, Code] = weakref.WeakValueDictionary()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A traced function, as a pytree whose leaves are the arrays and numbers that it holds.
+
+    Do not differentiate one that has custom rules: they may be those of another program.
+    """
+
+    code: Code = dataclasses.field(metadata={"static": True})
+    consts: list[Any]
+    numbers: dict[str, Any]
+
+    def __call__(self, *args: Any) -> Any:
+        """Run it on arguments shaped as those that it was traced with."""
+        jaxpr, inputs = self.code.jaxpr, [*self.consts, *jax.tree.leaves(args)]
+        if self.numbers:
+            outputs = numbers.run(jaxpr, self.numbers, inputs)
+        else:
+            outputs = jax.core.eval_jaxpr(jaxpr, [], *inputs)
+        return jax.tree.unflatten(jax.tree.structure(self.code.shapes), outputs)
+
+    def reads_last(self, count: int) -> bool:
+        """Whether it uses any of the last `count` leaves of its arguments."""
+        jaxpr = self.code.jaxpr
+        operands = [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]
+        return not set(map(id, jaxpr.invars[-count:])).isdisjoint(map(id, operands))
+
+    def portable(self) -> tuple[str, list[Any]]:
+        """A digest of its operations that holds across processes, and all its constants."""
+        digest, fixed = portable(self.code.jaxpr, open_numbers=bool(self.numbers))
+        own = (number for _, vector in sorted(self.numbers.items()) for number in np.array(vector))
+        return digest, [*fixed, *own, *self.consts]
+
+
+def traced(function: Callable[..., Any], *args: Any, open_numbers: bool = False) -> Program:
+    """`function` as it is now, for arguments with the shapes and dtypes of `args`.
+
+    The arrays that it closes over become leaves, so new ones compile nothing. With `open_numbers`,
+    so do its Python numbers, at the price that the compiler cannot fold them.
+    """
+    return program_of(*trace(function, *args), open_numbers)
+
+
+def trace(function: Callable[..., Any], *args: Any) -> tuple[Jaxpr, list[Any], Any]:
+    """The jaxpr of `function` as it is now, its constants, and the shapes of its result."""
+    closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args)
+    return closed.jaxpr, list(closed.consts), shapes
+
+
+def program_of(jaxpr: Jaxpr, consts: list[Any], shapes: Any, open_numbers: bool = False) -> Program:
+    """The `Program` for what `trace` returned."""
+    # Constants become leading arguments, or a shared jaxpr might keep the first ones alive.
+    inputs, names = [*jaxpr.constvars, *jaxpr.invars], jaxpr.debug_info.with_unknown_names()
+    jaxpr = jaxpr.replace(constvars=[], invars=inputs, debug_info=names)
+    key = fingerprint(jaxpr, open_numbers), jax.tree.structure(shapes)
+    code = _codes.setdefault(key, Code(jaxpr, shapes))
+    consts = [jax.device_put(c) if isinstance(c, np.ndarray) else c for c in consts]
+    return Program(code, consts, numbers.read(jaxpr) if open_numbers else {})
+
+
+@bounded_jit
+def run(program: Program, *args: Any) -> Any:
+    """program(*args), compiled."""
+    return program(*args)
+
+
+def run_as_it_is(function: Callable[..., Any], *args: Any) -> Any:
+    """function(*args), compiled. Under `jit`, `vmap` or `grad` it is simply called."""
+    if not any(map(is_traced, jax.tree.leaves(args))):
+        program = traced(function, *args)
+        if not any(map(is_traced, program.consts)):
+            return run(program, *args)
+    return function(*args)

@@ -1,0 +1,224 @@
+"""The data on its way to the loop: checked, on the device or streamed, and shuffled."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+
+from nnlab._support.arrays import as_array, row_blocks
+from nnlab._support.devices import constrained, placed, sharding, spans_processes
+from nnlab.tracing.cache import bounded_jit
+from nnlab.tracing.programs import Program, traced
+from nnlab.training.learner import Batch, Learner, Metrics
+
+BySize: TypeAlias = dict[int, Program]  # one function of a batch, for each number of rows
+
+_MEAN_ROWS = 1024  # measured at once, so that memory does not grow with the data
+_CHECKED_ELEMENTS = 1 << 23  # at once, in data that streams
+_ORDER_STREAM = 0xFFFFFFFF  # folded into the key, where a step's noise folds in the step's number
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """Checked data on the device.
+
+    With several processes, each array is their parts end to end, padded to the same length, and
+    `parts` counts the real rows of each.
+    """
+
+    arrays: Batch
+    parts: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
+
+    def __len__(self) -> int:
+        return sum(self.parts) or len(self.arrays[0])
+
+    def take(self, rows: jax.Array) -> Batch:
+        """The rows of these numbers, which skip the padding."""
+        stored = rows
+        for end, size in zip(np.cumsum(self.parts[:-1]), self.parts, strict=False):
+            padding = len(self.arrays[0]) // len(self.parts) - size
+            stored += (rows >= int(end)).astype(rows.dtype) * padding
+        return tuple(
+            array.at[stored].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            for array in self.arrays
+        )
+
+    def shapes(self, rows: int) -> tuple[jax.ShapeDtypeStruct, ...]:
+        """Those of a batch of so many rows."""
+        return tuple(jax.ShapeDtypeStruct((rows, *a.shape[1:]), a.dtype) for a in self.arrays)
+
+
+class Resident:
+    """Data that stays on the device. Several processes each keep their own part."""
+
+    def __init__(
+        self, name: str, data: Any, learner: Learner, dtype: np.dtype, mesh: Mesh | None
+    ) -> None:
+        self.rows, self.mesh = _spread(_checked(name, data, learner, dtype), mesh), mesh
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, rows: np.ndarray) -> Batch:
+        """These rows, on every device."""
+        return _take(self.rows, rows.astype(np.int32), mesh=self.mesh)
+
+    def blocks(self) -> Iterator[Rows]:
+        """All the rows, in order."""
+        yield self.rows
+
+    def chunk(self, seed: Any, start: int, positions: range) -> Rows:
+        """The data for one compiled call: all of it, since the loop picks its own rows."""
+        return self.rows
+
+
+class Streamed:
+    """Data that stays on the host. The device holds two chunks at most."""
+
+    def __init__(self, data: Any, learner: Learner, dtype: np.dtype, mesh: Mesh | None) -> None:
+        self._arrays = _once_each(functools.partial(as_array, "data"), data)
+        self._learner, self._dtype, self.mesh = learner, dtype, mesh
+        self._latest: tuple[Any, Rows] | None = None
+        if len(lengths := {len(array) for array in self._arrays}) > 1 or lengths == {0}:
+            counts = " and ".join(str(len(array)) for array in self._arrays)
+            raise ValueError(f"data has {counts} rows; give one target an example")
+
+    def __len__(self) -> int:
+        return len(self._arrays[0])
+
+    def take(self, rows: np.ndarray) -> Batch:
+        """These rows, on every device."""
+        return placed(self._read("data", rows), self.mesh)
+
+    def blocks(self) -> Iterator[Rows]:
+        """All the rows, in order. Going through them is what checks them."""
+        for block in row_blocks(self._arrays[0], _CHECKED_ELEMENTS):
+            yield Rows(self._read(f"data, counting rows from {block.start}", block))
+
+    def chunk(self, seed: Any, start: int, positions: range) -> Rows:
+        """The rows at `positions` of the epoch begun at step `start`; with no seed, in order."""
+        if self._latest is None or self._latest[0] != (start, positions):
+            rows = np.arange(positions.start, positions.stop, dtype=np.int32)
+            if seed is not None:
+                rows = np.asarray(_order(seed, np.int32(start), rows, rows=len(self)))
+            self._latest = (start, positions), Rows(self.take(rows))
+        return self._latest[1]
+
+    def _read(self, name: str, rows: Any) -> Batch:
+        chosen = _once_each(lambda array: array[rows], self._arrays)
+        return _checked(name, chosen, self._learner, self._dtype)
+
+
+Feed: TypeAlias = Resident | Streamed
+
+
+def should_stream(x: Any, dtype: np.dtype) -> bool:
+    """For a memory-mapped file, and for data that would take half of the device's memory."""
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
+    size = math.prod(getattr(x, "shape", ())) * dtype.itemsize
+    return not isinstance(x, jax.Array) and (isinstance(x, np.memmap) or size > limit / 2)
+
+
+def _checked(name: str, data: Any, learner: Learner, dtype: np.dtype) -> Batch:
+    try:
+        return learner.checked(data, dtype)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
+def _once_each(function: Callable[[Any], Any], arrays: Any) -> tuple[Any, ...]:
+    """An autoencoder's (x, x) stays one array, and so one copy."""
+    done = {number: function(array) for number, array in {id(a): a for a in arrays}.items()}
+    return tuple(done[id(array)] for array in arrays)
+
+
+def _spread(batch: Batch, mesh: Mesh | None) -> Rows:
+    if mesh is None or not spans_processes(mesh):
+        return Rows(_once_each(lambda array: placed(array, mesh), batch))
+    if mesh.size != len(mesh.local_devices) * jax.process_count():
+        raise ValueError("devices must hold equally many of every process; pass jax.devices()")
+    parts = tuple(multihost_utils.process_allgather(np.int32(len(batch[0]))).tolist())
+    padding = max(parts) + -max(parts) % len(mesh.local_devices) - len(batch[0])
+
+    def spread(array: jax.Array) -> jax.Array:
+        local = np.pad(np.asarray(array), [(0, padding)] + [(0, 0)] * (array.ndim - 1))
+        return jax.make_array_from_process_local_data(sharding(mesh, split=True), local)
+
+    return Rows(_once_each(spread, batch), parts)
+
+
+@bounded_jit
+def _take(data: Rows, rows: jax.Array, *, mesh: Mesh | None) -> Batch:
+    return constrained(data.take(rows), mesh, split=False)
+
+
+def for_means(function: Callable[..., Metrics], data: Rows, *args: Any) -> BySize:
+    """function(*args, batch), traced for the batches into which `mean` cuts the data."""
+    sizes = {min(len(data), _MEAN_ROWS), (len(data) - 1) % _MEAN_ROWS + 1}
+    return {size: traced(function, *args, data.shapes(size)) for size in sizes}
+
+
+def mean(measure: BySize, data: Rows, *args: Any) -> Metrics:
+    """The mean of measure(*args, batch) over all the rows."""
+
+    def share(start: Any, size: int) -> Metrics:
+        metrics = measure[size](*args, data.take(start + jnp.arange(size, dtype=jnp.int32)))
+        return {name: value * (size / len(data)) for name, value in metrics.items()}
+
+    blocks = (len(data) - 1) // _MEAN_ROWS
+    last = share(blocks * _MEAN_ROWS, len(data) - blocks * _MEAN_ROWS)
+    if not blocks:
+        return last
+    starts = jnp.arange(blocks, dtype=jnp.int32) * _MEAN_ROWS
+    shares = jax.lax.map(functools.partial(share, size=_MEAN_ROWS), starts)
+    return {name: last[name] + shares[name].sum() for name in last}
+
+
+def measured(function: Callable[..., Metrics], data: Rows, *args: Any) -> dict[str, float]:
+    """`mean`, compiled, of function(*args, batch) as it is now."""
+    means = bounded_jit(mean)(for_means(function, data, *args), data, *args)
+    return {name: float(value) for name, value in means.items()}
+
+
+@jax.jit
+def shuffle_seed(key: jax.Array) -> jax.Array:
+    """The two words from which all of a run's orders follow."""
+    return jax.random.bits(jax.random.fold_in(key, jnp.uint32(_ORDER_STREAM)), (2,), jnp.uint32)
+
+
+def shuffled(seed: jax.Array, start: jax.Array, positions: jax.Array, rows: int) -> jax.Array:
+    """The rows at `positions` in the order of the epoch that began at step `start`.
+
+    This is the swap-or-not shuffle of Hoang, Morris and Rogaway (2012). Each round pairs row i
+    with (pivot − i) mod rows, and a keyed coin decides whether the pair trades places, so every
+    round is a permutation. Unlike a sort, it takes linear time and needs no table of all rows.
+    """
+    rounds, n = 2 * rows.bit_length() + 16, jnp.uint32(rows)
+    counters = _hash(jnp.arange(2 * rounds, dtype=jnp.uint32) + seed[1]).reshape(2, rounds)
+    pivots, salts = _hash(counters ^ _hash(start.astype(jnp.uint32) ^ seed[0]))
+
+    def swap_or_not(i: jax.Array, draw: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        pivot, salt = draw
+        partner = jnp.where(pivot >= i, pivot - i, pivot + n - i)
+        return jnp.where(_hash(jnp.maximum(i, partner) ^ salt) >> 31 == 1, partner, i), None
+
+    order, _ = jax.lax.scan(swap_or_not, positions.astype(jnp.uint32), (pivots % n, salts))
+    return order.astype(jnp.int32)
+
+
+_order = bounded_jit(shuffled)
+
+
+def _hash(bits: jax.Array) -> jax.Array:
+    """Multiply and shift, with MurmurHash3's constants."""
+    bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)

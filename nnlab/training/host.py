@@ -1,0 +1,252 @@
+"""The loop around the compiled calls: progress, checks, checkpoints, callbacks and exceptions."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import numpy as np
+
+from nnlab._support import arguments
+from nnlab._support.arrays import dtype_of
+from nnlab._support.devices import mesh_of, placed, spans_processes
+from nnlab.io import files
+from nnlab.studies.cross_check import CHECKED_ROWS
+from nnlab.training import checkpoint, loop
+from nnlab.training.data import Feed, Resident, Streamed, measured, should_stream
+from nnlab.training.identity import Identity
+from nnlab.training.job import Job, Member, make_plan, trace_programs
+from nnlab.training.learner import Learner
+from nnlab.training.loop import Standing
+from nnlab.training.result import GradientCheckError, StopReason, stop_reasons
+from nnlab.training.step import State
+
+Callback: TypeAlias = Callable[[int, Any, dict[str, Any]], Any]
+_Outcome = TypeVar("_Outcome")
+
+_PROBE_ROWS = 8
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The arguments of `fit` that are not about the model, checked."""
+
+    epochs: int
+    batch_size: int | None = 32
+    validation: tuple[Any, ...] | None = None
+    patience: int | None = None
+    shuffle: bool = True
+    devices: Sequence[Any] | None = None
+    stream: bool | None = None
+    callback: Callback | None = None
+    check_every: int | None = None
+    checkpoint: files.AnyPath | None = None
+    checkpoint_every: int = 1
+    resume: bool = False
+    progress: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "epochs", arguments.count("epochs", self.epochs, minimum=0))
+        for name in ("batch_size", "patience", "check_every", "checkpoint_every"):
+            if getattr(self, name) is not None or name == "checkpoint_every":
+                object.__setattr__(self, name, arguments.count(name, getattr(self, name)))
+        if self.patience is not None and self.validation is None:
+            raise ValueError("patience watches the validation loss; pass validation=(x, y) as well")
+        if self.callback is not None and not callable(self.callback):
+            raise ValueError(
+                f"callback must be a function of (epoch, params, metrics), got {self.callback!r}"
+            )
+        if self.resume and self.checkpoint is None:
+            raise ValueError("resume needs the file to resume from; pass checkpoint=path as well")
+        if self.checkpoint is not None:
+            files.check_writable(self.checkpoint)
+            if Path(self.checkpoint).exists() and not self.resume:
+                raise ValueError(
+                    f"checkpoint {self.checkpoint} exists; pass resume=True to go on from it, or "
+                    "remove it"
+                )
+
+    @functools.cached_property
+    def mesh(self) -> jax.sharding.Mesh | None:
+        return mesh_of(self.devices)
+
+
+def train(
+    learner: Learner,
+    optimizer: Any,
+    member: Member,
+    state: State,
+    data: tuple[Any, ...],
+    settings: Settings,
+    outcome: Callable[[Standing, StopReason], _Outcome],
+) -> _Outcome:
+    """Train one run, or a stack of them if `member` has a leading axis.
+
+    Returns outcome(where it stands, why it ended). Whatever exception ends the run carries that as
+    `.result`, and the checkpoint is written first.
+    """
+    now, feed, validation = _prepared(learner, optimizer, member, state, data, settings)
+    path = None if settings.checkpoint is None else Path(settings.checkpoint)
+    identity = path and Identity(learner, now.job, now.run.state, feed, validation)
+    stopped_by = None
+    if path and identity and path.exists():
+        now, stopped_by = checkpoint.restore(path, identity, now, feed, settings.epochs)
+    saved = now.run.position, stopped_by
+
+    def save() -> None:
+        nonlocal saved
+        is_news = (now.run.position, stopped_by) != saved
+        if path and identity and is_news and set(stop_reasons(now, "epochs")) != {"diverged"}:
+            checkpoint.save(path, identity, now, stopped_by)
+        saved = now.run.position, stopped_by
+
+    try:
+        with _progress_bar(settings.progress, settings.epochs, now.job.plan.steps) as show:
+            _check(learner, now, feed, settings.check_every)
+            # The same callback is asked again: it may have stopped by the metrics, or by the clock.
+            asked = stopped_by is not None and stopped_by == _name(settings.callback)
+            stop = asked and _asks_to_stop(settings.callback, now)
+            while not stop and now.run.position[0] < settings.epochs and now.run.running.any():
+                before, stopped_by = now.run.position[0], None
+                now = loop.advance(now, feed, _epochs_at_once(before, settings))
+                show(*now.run.position, _latest_metrics(now))
+                if (done := now.run.position[0]) > before:
+                    _check(learner, now, feed, settings.check_every)
+                    if done - saved[0][0] >= settings.checkpoint_every:
+                        save()
+                    if stop := _asks_to_stop(settings.callback, now):
+                        stopped_by = _name(settings.callback)
+        save()
+        return outcome(now, "callback" if stop else "epochs")
+    except BaseException as error:
+        vars(error)["result"] = outcome(now, _reason_for(error))
+        try:
+            save()
+        except OSError as failure:
+            if str(failure) != str(error):
+                error.add_note(f"The checkpoint was not written either: {failure}")
+        except KeyboardInterrupt:  # a second Ctrl-C gives up the file, but not the result
+            error.add_note("The checkpoint was interrupted, and the earlier one stays.")
+        raise
+
+
+def _prepared(
+    learner: Learner,
+    optimizer: Any,
+    member: Member,
+    state: State,
+    data: tuple[Any, ...],
+    settings: Settings,
+) -> tuple[Standing, Feed, Resident | None]:
+    """Check and place the data, plan the scans, and trace the learner and the optimiser."""
+    dtype, mesh = dtype_of(state.params), settings.mesh
+    members = len(member.key) if member.key.ndim else None
+    can_stream = members is None and not spans_processes(mesh)
+    if settings.stream and not can_stream:
+        raise ValueError("stream works for fit in one process only; leave it out")
+    feed: Feed
+    if can_stream and (
+        should_stream(data[0], dtype) if settings.stream is None else settings.stream
+    ):
+        feed = Streamed(data, learner, dtype, mesh)
+    else:
+        feed = Resident("data", data, learner, dtype, mesh)
+    shares = (measured(learner.baseline, rows)["loss"] * len(rows) for rows in feed.blocks())
+    baseline = sum(shares) / len(feed)
+    validation = None
+    if settings.validation is not None:
+        validation = Resident("validation", settings.validation, learner, dtype, mesh)
+    held_out = None if validation is None else validation.rows
+
+    probe = feed.take(np.arange(0, len(feed), -(-len(feed) // _PROBE_ROWS)))
+    plan = make_plan(
+        feed,
+        probe,
+        len(held_out or ()),
+        learner.work,
+        members,
+        settings.batch_size,
+        settings.shuffle,
+    )
+    programs = trace_programs(learner, optimizer, plan, member, state, probe, held_out)
+    member, state = placed((member, state), mesh, split=plan.stacked)
+    patience = np.int32(min(settings.patience or 0, 2**31 - 1))
+    job = Job(plan, placed(programs, mesh), member, probe, held_out, patience)
+    return loop.start(job, state, baseline), feed, validation
+
+
+def _epochs_at_once(done: int, settings: Settings) -> int:
+    """As many as can run before the host has something to do."""
+    every = 1 if settings.callback else settings.check_every or settings.epochs
+    return min(settings.epochs - done, every - done % every)
+
+
+def _latest_metrics(now: Standing) -> dict[str, Any]:
+    latest = {name: values[-1] for name, values in now.history.items() if values}
+    return {name: value if value.ndim else float(value) for name, value in latest.items()}
+
+
+def _asks_to_stop(callback: Callback | None, now: Standing) -> bool:
+    if callback is None:
+        return False
+    answer = callback(now.run.position[0] - 1, now.latest(), _latest_metrics(now))
+    # Only a true boolean stops: `lambda ...: file.write(...)` returns a count by accident.
+    is_boolean = isinstance(answer, bool) or getattr(answer, "dtype", None) == np.bool_
+    return is_boolean and bool(answer)
+
+
+def _name(callback: Any) -> str:
+    """Enough to tell one callback from another in a later process. Lambdas share a name."""
+    callback = getattr(callback, "__wrapped__", callback)
+    code = getattr(getattr(callback, "__code__", None), "co_code", b"")
+    name = getattr(callback, "__qualname__", type(callback).__qualname__)
+    return f"{name} {hashlib.sha256(code).hexdigest()[:8]}"
+
+
+def _check(learner: Learner, now: Standing, feed: Feed, every: int | None) -> None:
+    """Check on other rows, noise and members each time. Only a failure stops training."""
+    (done, batch), rows = now.run.position, len(feed)
+    if not every or done % every or batch:
+        return
+    chosen = np.random.default_rng(done).choice(rows, min(rows, CHECKED_ROWS), replace=False)
+    leaves, params = jax.device_get((now.job.member.leaves, now.run.state.params))
+    if now.job.plan.stacked:
+        leaves, params = jax.tree.map(
+            lambda leaf: leaf[done // every % len(leaf)], (leaves, params)
+        )
+    learner = jax.tree.unflatten(jax.tree.structure(learner), leaves)
+    report = learner.check(params, jax.device_get(feed.take(chosen)), jax.random.key(done))
+    if report.verdict == "fail":
+        message = f"the gradient check failed after {done} epochs\n{report}"
+        raise GradientCheckError(message, report=report)
+
+
+def _reason_for(error: BaseException) -> StopReason:
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted"
+    return "check" if isinstance(error, GradientCheckError) else "error"
+
+
+@contextlib.contextmanager
+def _progress_bar(
+    enabled: bool, epochs: int, steps: int
+) -> Iterator[Callable[[int, int, dict[str, Any]], None]]:
+    """Yields show(finished epochs, finished batches of this epoch, the latest metrics)."""
+    if not enabled:
+        yield lambda epoch, batch, metrics: None
+        return
+
+    from tqdm.auto import tqdm  # in a notebook this loads widgets, so only on demand
+
+    with tqdm(total=epochs * steps, unit="step", dynamic_ncols=True) as bar:
+
+        def show(epoch: int, batch: int, metrics: dict[str, Any]) -> None:
+            bar.set_description(f"epoch {epoch}/{epochs}", refresh=False)
+            bar.set_postfix({k: float(np.nanmedian(v)) for k, v in metrics.items()}, refresh=False)
+            bar.update(epoch * steps + batch - bar.n)
+
+        yield show

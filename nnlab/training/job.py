@@ -1,0 +1,201 @@
+"""A run as the compiled loop sees it: traced programs, and a plan of short compiled calls."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from nnlab.tracing.programs import Program, run, traced
+from nnlab.training import optimizers, step
+from nnlab.training.data import BySize, Feed, Rows, Streamed, for_means
+from nnlab.training.learner import Batch, Learner
+from nnlab.training.step import State
+
+_MAX_EPOCHS = 512  # in one compiled call
+_MAX_STEPS = 4096  # in one compiled call
+_MAX_WORK = 1 << 35  # forward multiply-adds in one compiled call: about a second on a CPU
+_MAX_CHUNK = 1 << 23  # elements of streamed data, or row numbers, in one compiled call
+_UPDATE_ROWS = 16  # updating the parameters costs about as much as this many examples
+_TINY = 2048  # multiply-adds in a member's step, up to which the members go on the last axis
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The shapes that a compiled loop is specialised to.
+
+    An epoch is `windows` scans of `window` full batches, then a closing scan over the full batches
+    that remain, and a last smaller batch. An epoch with no windows is short, and one call runs
+    `epochs_at_once` of them.
+    """
+
+    rows: int
+    batch_size: int
+    shuffle: bool
+    streamed: bool
+    mesh: Mesh | None
+    member_axis: int | None
+    """Where the loop keeps a stack's members: None for a single run, else 0 or -1."""
+    window: int
+    epochs_at_once: int
+
+    @property
+    def stacked(self) -> bool:
+        return self.member_axis is not None
+
+    @property
+    def steps(self) -> int:
+        """Steps in an epoch."""
+        return math.ceil(self.rows / self.batch_size)
+
+    @property
+    def windows(self) -> int:
+        return (self.steps - 1) // self.window
+
+    def rows_from(self, batch: int) -> range:
+        """The positions in the epoch's order that the call starting at `batch` trains on."""
+        return range(self.rows)[batch * self.batch_size : (batch + self.window) * self.batch_size]
+
+
+class Member(NamedTuple):
+    """What may differ between the runs of a stack."""
+
+    leaves: list[jax.Array]  # the learner's
+    rate: jax.Array | None  # if set, the optimiser is a function of it
+    key: jax.Array
+    seed: jax.Array  # of the shuffling
+
+
+class Programs(NamedTuple):
+    """The learner and the optimiser as they are now. Each takes the member first."""
+
+    gradient: BySize
+    update: BySize
+    measure: BySize
+    evaluated: Program | None
+
+
+class Job(NamedTuple):
+    """What stays the same through a run. New values of its leaves compile nothing."""
+
+    plan: Plan
+    programs: Programs
+    member: Member
+    probe: Batch  # a few fixed rows, on which divergence is watched
+    validation: Rows | None
+    patience: Any  # 0 for none
+
+
+def make_plan(
+    feed: Feed,
+    probe: Batch,
+    validation_rows: int,
+    work: int,
+    members: int | None,
+    batch_size: int | None,
+    shuffle: bool,
+) -> Plan:
+    """Size the scans from an estimate of the work in a step."""
+    rows, streamed = len(feed), isinstance(feed, Streamed)
+    batch_size = min(batch_size or rows, rows)
+    step_work = work * (batch_size + _UPDATE_ROWS) * (members or 1)
+    held = batch_size * (math.prod(probe[0].shape[1:]) if streamed else members or 1)
+    window = max(1, min(_MAX_STEPS, _MAX_WORK // step_work, _MAX_CHUNK // held))
+    epoch_steps = math.ceil(rows / batch_size) + validation_rows // batch_size
+    return Plan(
+        rows=rows,
+        batch_size=batch_size,
+        shuffle=bool(shuffle) and batch_size < rows,
+        streamed=streamed,
+        mesh=feed.mesh,
+        member_axis=None if members is None else -1 if work * batch_size <= _TINY else 0,
+        window=window,
+        epochs_at_once=1 if streamed else max(1, min(_MAX_EPOCHS, window // epoch_steps)),
+    )
+
+
+def first_state(
+    start: Any, check: Callable[[Any], Any], optimizer: Any, rate: jax.Array | None, stacked: bool
+) -> State:
+    """A fresh state for check(parameters), or the earlier `State` passed in their place."""
+
+    def fresh(params: Any, rate: jax.Array | None) -> State:
+        return step.init_state(params, _at(optimizer, rate))
+
+    params = start.params if isinstance(start, State) else start
+    params = (jax.vmap(check) if stacked else check)(params)
+    for path, leaf in jax.tree.leaves_with_path(params):
+        if not np.isfinite(np.asarray(leaf)).all():
+            name = jax.tree_util.keystr(path)
+            raise ValueError(f"params{name} holds NaN or infinity; start from finite parameters")
+    init = jax.vmap(fresh) if stacked else fresh
+    try:
+        state = run(traced(init, params, rate, open_numbers=True), params, rate)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # its `init` reads the values
+        state = init(params, rate)
+    if not isinstance(start, State):
+        return state
+    layouts = (jax.tree.map(np.shape, each.opt_state) for each in (start, state))
+    if len({(jax.tree.structure(each), *jax.tree.leaves(each)) for each in layouts}) > 1:
+        raise ValueError("params is another optimizer's state; pass its .params to start afresh")
+    return dataclasses.replace(start, params=state.params)
+
+
+def trace_programs(
+    learner: Learner,
+    optimizer: Any,
+    plan: Plan,
+    member: Member,
+    state: State,
+    probe: Batch,
+    validation: Rows | None,
+) -> Programs:
+    """Trace each piece for each size of batch that the run will meet."""
+    tree, rows = jax.tree.structure(learner), Rows(probe)
+
+    def of(member: Member) -> Learner:
+        return tree.unflatten(member.leaves)  # type: ignore[attr-defined]
+
+    def gradient(member: Member, *args: Any) -> Any:
+        return step.gradient(of(member), *args)
+
+    def update(member: Member, *args: Any) -> State:
+        return step.update(of(member), _at(optimizer, member.rate), *args)
+
+    def measure(member: Member, *args: Any) -> Any:
+        return of(member).measure(*args)
+
+    def evaluated(member: Member, state: State) -> Any:
+        return step.evaluated(of(member), state)
+
+    member, state = jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(np.shape(leaf)[plan.stacked :], jax.typeof(leaf).dtype),
+        (member, state),
+    )
+    gradients: BySize = {}
+    updates: BySize = {}
+    shared = None
+    for size in filter(None, (plan.batch_size, plan.rows % plan.batch_size)):
+        last = member.key, rows.shapes(size)
+        gradients[size] = traced(gradient, member, state, *last)
+        metrics, grads = gradients[size].code.shapes
+        updates[size] = shared or traced(
+            update, member, state, metrics["loss"], grads, *last, open_numbers=True
+        )
+        if not (updates[size].reads_last(len(probe)) or optimizers.takes_examples(state.opt_state)):
+            shared = updates[size]
+    measures = for_means(measure, rows, member, state.params)
+    if validation is not None:
+        measures |= for_means(measure, validation, member, state.params)
+    has_iterates = optimizers.has_iterates(state.opt_state)
+    return Programs(
+        gradients, updates, measures, traced(evaluated, member, state) if has_iterates else None
+    )
+
+
+def _at(optimizer: Any, rate: jax.Array | None) -> Any:
+    return optimizer if rate is None else optimizer(rate)

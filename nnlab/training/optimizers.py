@@ -1,0 +1,156 @@
+"""What optax's optimisers need beyond a gradient, and which of them cannot be served.
+
+An optimiser is a pair of closures, so the types in its state are all that tells what it is made of.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from optax import contrib
+
+Gradient = Callable[[Any], tuple[jax.Array, Any]]  # parameters -> the batch's loss and gradient
+
+_PRIVATE = contrib.DifferentiallyPrivateAggregateState
+# Of optax's wrappers, only these pass one gradient an example on as it is.
+_PASS_EXAMPLES_ON = (
+    optax.InjectHyperparamsState,
+    optax.InjectStatefulHyperparamsState,
+    contrib.ScheduleFreeState,
+)
+
+
+def initial_state(optimizer: Any, params: Any) -> Any:
+    """optimizer.init(params), as arrays, if training can serve this optimiser."""
+    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
+        raise ValueError(
+            "optimizer must be an optax optimiser, such as optax.adam(1e-3) or "
+            f"optax.sgd(schedule); got {optimizer!r}"
+        )
+    state = optimizer.init(params)
+    for part, around in _parts(state):
+        if isinstance(part, optax.LookaheadState):
+            raise ValueError(
+                "optimizer has optax.lookahead, which needs two sets of parameters; drive it with "
+                "objective.value_and_grad in a loop of your own"
+            )
+        blocking = [outer for outer in around if not isinstance(outer, _PASS_EXAMPLES_ON)]
+        if isinstance(part, _PRIVATE) and blocking:
+            raise ValueError(
+                f"optimizer has dpsgd inside {_name(blocking[0])}, where it would not get one "
+                "gradient an example; chain contrib.differentially_private_aggregate in front"
+            )
+    # A Python number in the state would change type after one step and force a second compile.
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
+
+
+def takes_examples(state: Any) -> bool:
+    """Whether the optimiser wants one gradient an example, as dpsgd does."""
+    return _has(state, _PRIVATE)
+
+
+def update(
+    optimizer: Any, state: Any, params: Any, loss: jax.Array, grads: Any, gradient: Gradient
+) -> tuple[Any, Any]:
+    """The updates and the next state, with the further arguments that this optimiser may take."""
+    value = _differentiable(gradient)
+    extra = {"value": loss, "grad": grads, "value_fn": value}
+    # A line search refuses arguments that it does not know, so these go only where needed.
+    if _has(state, contrib.SophiaState | contrib.HutchinsonState):
+        extra["obj_fn"] = value
+    if _has(state, contrib.SAMState):
+        extra["grad_fn"] = lambda params, _: gradient(params)[1]
+    try:
+        with jax.default_matmul_precision("highest"):
+            updates, new = optimizer.update(grads, state, params, **_accepted(optimizer, extra))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{_described(state)} cannot take a step: {error}") from error
+    if _shapes((updates, new)) != _shapes((params, state)):
+        remedy = "; dpsgd must come first" if takes_examples(state) else ""
+        raise ValueError(f"{_described(state)} changes the shape of its updates or state{remedy}")
+    return updates, jax.tree.map(lambda leaf, old: jnp.asarray(leaf, old.dtype), new, state)
+
+
+def has_iterates(state: Any) -> bool:
+    """Whether the parameters that the optimiser steps are not those that it wants evaluated."""
+    return any(_strays(part) for part, _ in _parts(state))
+
+
+def evaluated(state: Any, params: Any) -> Any:
+    """The parameters to evaluate: schedule-free's average, and SAM's before its step uphill."""
+    for part in (part for part, _ in _parts(state) if _strays(part)):
+        is_sam = isinstance(part, contrib.SAMState)
+
+        def leaf(own: Any, other: Any, part: Any = part, is_sam: bool = is_sam) -> Any:
+            if isinstance(other, optax.MaskedNode):
+                return own
+            if is_sam:
+                return jnp.where(part.steps_since_sync == 0, own, other)
+            return contrib.schedule_free_eval_params(part._replace(z=other), own).astype(own.dtype)
+
+        try:
+            params = jax.tree.map(leaf, params, part.cache if is_sam else part.z)
+        except ValueError as error:
+            raise ValueError(
+                f"optimizer has {_name(part)} inside a wrapper that changes the parameters' "
+                "layout, so the ones to evaluate cannot be found; put it outermost"
+            ) from error
+    return params
+
+
+def _strays(part: Any) -> bool:
+    is_open_sam = isinstance(part, contrib.SAMState) and part.cache is not None
+    return is_open_sam or isinstance(part, contrib.ScheduleFreeState)
+
+
+def _differentiable(gradient: Gradient) -> Callable[[Any], jax.Array]:
+    """The loss, for optimisers that differentiate it themselves. They get `gradient`'s answer."""
+
+    def slope(primals: tuple[Any], tangents: tuple[Any]) -> tuple[jax.Array, jax.Array]:
+        loss, grads = gradient(*primals)
+        return loss, optax.tree.vdot(grads, *tangents)
+
+    value = jax.custom_jvp(lambda params: gradient(params)[0])
+    value.defjvp(slope)
+    return value
+
+
+def _accepted(optimizer: Any, extra: dict[str, Any]) -> dict[str, Any]:
+    """`optax.MultiSteps` takes further arguments without being of the type that says so."""
+    is_multi_steps = isinstance(getattr(optimizer.update, "__self__", None), optax.MultiSteps)
+    return (
+        extra
+        if is_multi_steps or isinstance(optimizer, optax.GradientTransformationExtraArgs)
+        else {}
+    )
+
+
+def _parts(state: Any, around: tuple[Any, ...] = ()) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+    """Each named state inside `state`, outermost first, with the named ones around it."""
+    if hasattr(state, "_fields") or dataclasses.is_dataclass(state):
+        yield state, around
+        around = (*around, state)
+    for child in jax.tree.leaves(state, is_leaf=lambda node: node is not state):
+        if child is not state:
+            yield from _parts(child, around)
+
+
+def _has(state: Any, kind: Any) -> bool:
+    return any(isinstance(part, kind) for part, _ in _parts(state))
+
+
+def _name(part: Any) -> str:
+    return type(part).__name__.removesuffix("State")
+
+
+def _described(state: Any) -> str:
+    names = dict.fromkeys(_name(part) for part, _ in _parts(state))
+    known = ", ".join(name for name in names if name not in ("Empty", "MaskedNode"))
+    return f"optimizer ({known})" if known else "optimizer"
+
+
+def _shapes(tree: Any) -> Any:
+    return jax.tree.structure(tree), [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
