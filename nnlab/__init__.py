@@ -50,6 +50,7 @@ from nnlab.studies.check_layer import check_layer
 from nnlab.studies.cross_check import cross_check
 from nnlab.studies.flow import gradient_flow
 from nnlab.studies.precision_study import precision_study
+from nnlab.tracing.sealed import seal as _seal
 from nnlab.training.fit import evaluate, fit
 from nnlab.training.fit_many import fit_many
 from nnlab.training.result import DivergedError, GradientCheckError, Result, Results
@@ -138,3 +139,6 @@ def __getattr__(name: str) -> Any:
     if name == "plot":  # which loads matplotlib, so only on demand
         return importlib.import_module("nnlab.plot")
     raise AttributeError(f"module 'nnlab' has no attribute {name!r}")
+
+
+_seal()

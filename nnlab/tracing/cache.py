@@ -16,10 +16,30 @@ _CAPACITY = 32_000
 _LEAST_SIZE = 250
 _ALWAYS_KEPT = 8  # the latest programs, however large: one run needs a few
 
-_programs: collections.OrderedDict[Hashable, tuple[Callable[..., Any], int]] = (
-    collections.OrderedDict()
-)
-_lock = threading.Lock()
+
+class Recent:
+    """The most recently used values, up to a total size."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity, self._lock = capacity, threading.Lock()
+        self._entries = collections.OrderedDict[Hashable, tuple[Any, int]]()
+
+    def get(self, key: Hashable, make: Callable[[], tuple[Any, int]]) -> Any:
+        """The value for `key`. If there is none, make() returns it and its size."""
+        with self._lock:
+            if entry := self._entries.get(key):
+                self._entries.move_to_end(key)
+                return entry[0]
+        entry = make()
+        with self._lock:
+            self._entries[key] = entry
+            total = sum(size for _, size in self._entries.values())
+            while total > self._capacity and len(self._entries) > _ALWAYS_KEPT:
+                total -= self._entries.popitem(last=False)[1][1]
+        return entry[0]
+
+
+_compiled = Recent(_CAPACITY)
 
 
 def bounded_jit(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -33,32 +53,18 @@ def bounded_jit(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **static: Hashable) -> Any:
         leaves, tree = jax.tree.flatten(args)
         key = function, tree, tuple(map(jax.typeof, leaves)), tuple(static.items())
-        with _lock:
-            if entry := _programs.get(key):
-                _programs.move_to_end(key)
-        if entry is None:
-            entry = _new(functools.partial(function, **static), tree, leaves)
-            _keep(key, entry)
-        return entry[0](*leaves)
+        return _compiled.get(key, lambda: _new(function, static, tree, leaves))(*leaves)
 
     return call
 
 
-def _new(function: Any, tree: Any, leaves: list[Any]) -> tuple[Callable[..., Any], int]:
+def _new(function: Any, static: Any, tree: Any, leaves: list[Any]) -> tuple[Any, int]:
     """JAX keeps a compilation for as long as its function lives, so each gets a new function."""
 
     def flat(*leaves: Any) -> Any:
-        return function(*tree.unflatten(leaves))
+        return function(*tree.unflatten(leaves), **static)
 
-    flat.__name__ = function.func.__name__
+    flat.__name__ = function.__name__
     jitted = jax.jit(flat)
     size = sum(1 for _ in equations(jitted.trace(*leaves).jaxpr.jaxpr))
     return jitted, max(size, _LEAST_SIZE)
-
-
-def _keep(key: Hashable, entry: tuple[Callable[..., Any], int]) -> None:
-    with _lock:
-        _programs[key] = entry
-        total = sum(size for _, size in _programs.values())
-        while total > _CAPACITY and len(_programs) > _ALWAYS_KEPT:
-            total -= _programs.popitem(last=False)[1][1]

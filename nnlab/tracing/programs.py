@@ -15,8 +15,8 @@ import numpy as np
 from jax.extend.core import Jaxpr
 
 from nnlab._support.arrays import is_traced
-from nnlab.tracing import numbers
-from nnlab.tracing.cache import bounded_jit
+from nnlab.tracing import numbers, sealed
+from nnlab.tracing.cache import Recent, bounded_jit
 from nnlab.tracing.fingerprint import fingerprint, portable
 
 
@@ -30,6 +30,7 @@ class Code:
 
 
 _codes: weakref.WeakValueDictionary[Hashable, Code] = weakref.WeakValueDictionary()
+_of_sealed_code = Recent(64)
 
 
 @jax.tree_util.register_dataclass
@@ -72,7 +73,14 @@ def traced(function: Callable[..., Any], *args: Any, open_numbers: bool = False)
     The arrays that it closes over become leaves, so new ones compile nothing. With `open_numbers`,
     so do its Python numbers, at the price that the compiler cannot fold them.
     """
-    return program_of(*trace(function, *args), open_numbers)
+
+    def afresh() -> tuple[Program, int]:
+        return program_of(*trace(function, *args), open_numbers), 1
+
+    if (known := sealed.signature(function)) is None:
+        return afresh()[0]
+    leaves, tree = jax.tree.flatten(args)
+    return _of_sealed_code.get((known, tree, *map(jax.typeof, leaves), open_numbers), afresh)
 
 
 def trace(function: Callable[..., Any], *args: Any) -> tuple[Jaxpr, list[Any], Any]:

@@ -155,10 +155,10 @@ def trace_programs(
     validation: Rows | None,
 ) -> Programs:
     """Trace each piece for each size of batch that the run will meet."""
-    tree, rows = jax.tree.structure(learner), Rows(probe)
+    rows = Rows(probe)
 
     def of(member: Member) -> Learner:
-        return tree.unflatten(member.leaves)  # type: ignore[attr-defined]
+        return jax.tree.unflatten(jax.tree.structure(learner), member.leaves)
 
     def gradient(member: Member, *args: Any) -> Any:
         return step.gradient(of(member), *args)
