@@ -1,7 +1,12 @@
 """Tables of text for a terminal and for a notebook."""
 
 import html
+import sys
 from collections.abc import Sequence
+
+_SPELT = str.maketrans(
+    {"δ": "delta", "Σ": "sum ", "‖": "|", "−": "-", "×": "x", "½": "1/2", "²": "^2", "±": "+/-"}
+)
 
 
 def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], align: str) -> str:
@@ -27,3 +32,12 @@ def html_table(header: Sequence[str], rows: Sequence[Sequence[str]], align: str)
 
     body = "".join(line("td", row) for row in rows)
     return f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
+
+
+def printable(text: str) -> str:
+    """`text` as any stream can take it, such as a cp1252 file or console on Windows.
+
+    nnlab's own symbols are spelt out. Users' letters stay, unless standard output lacks them.
+    """
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.translate(_SPELT).encode(encoding, "backslashreplace").decode(encoding)

@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, TypeAlias
 
-from nnlab._support.printing import html_table, text_table
+from nnlab._support.printing import html_table, printable, text_table
 
 Verdict: TypeAlias = Literal["pass", "fail", "inconclusive"]
 
@@ -44,8 +44,10 @@ class Table(abc.ABC):
         return list(self.columns.values()), cells, "".join("<" if t else ">" for t in is_text)
 
     def __repr__(self) -> str:
-        lines = [textwrap.fill(line, 100, subsequent_indent="  ") for line in self.summary()]
-        return "\n".join([text_table(*self._cells()), *lines])
+        header, cells, align = self._cells()
+        header, *cells = ([printable(cell) for cell in row] for row in (header, *cells))
+        lines = (textwrap.fill(printable(s), 100, subsequent_indent="  ") for s in self.summary())
+        return "\n".join([text_table(header, cells, align), *lines])
 
     def _repr_html_(self) -> str:
         lines = "".join(f"<p>{html.escape(line)}</p>" for line in self.summary())
