@@ -1,6 +1,7 @@
 """The `nnlab` command: argument parsing and printing."""
 
 import argparse
+import contextlib
 import io
 import os
 import sys
@@ -44,6 +45,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except _MISTAKES as error:
         print("nnlab:", " ".join(str(error).split()) or type(error).__name__, file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        print("nnlab: interrupted", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        print("nnlab: interrupted", *interrupt.args, file=sys.stderr, flush=True)
+        if argv is None:
+            # An interrupted compilation goes on in a thread, and crashes an orderly exit.
+            with contextlib.suppress(OSError):
+                sys.stdout.flush()
+            os._exit(130)
         return 130

@@ -9,7 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 import nnlab
+from nnlab._support.interrupts import interrupts_held
 from nnlab.cli import reading
+from nnlab.io import files
 from nnlab.io.read import read_table
 from nnlab.layers.activations import ACTIVATIONS
 from nnlab.networks.objective import METHODS
@@ -151,11 +153,10 @@ def run(args: argparse.Namespace) -> int:
     else:
         objective, shown = _train(recipe, problem, args, say, summary)
         params = shown.params
-    model = TableModel(
-        schema, objective.net if objective else shown, params, problem.x_scaling, problem.y_scaling
-    )
+    model = _model(problem, objective.net if objective else shown, params)
     if args.out:
-        model.save(args.out)
+        with interrupts_held():
+            model.save(args.out)
     summary |= scores(problem, model, objective)
     if args.plot:
         nnlab.plot.save(
@@ -164,6 +165,10 @@ def run(args: argparse.Namespace) -> int:
     lines = (form.format(summary[k]) for k, form in _SCORES.items() if summary.get(k) is not None)
     print(json.dumps(summary) if args.json else "\n".join(lines))
     return 0
+
+
+def _model(problem: problems.Problem, core: Any, params: Any) -> TableModel:
+    return TableModel(problem.schema, core, params, problem.x_scaling, problem.y_scaling)
 
 
 def _train(
@@ -184,9 +189,18 @@ def _train(
     held_out = (
         problem.test if args.plot else None
     )  # only drawn: with no patience it decides nothing
-    result = nnlab.fit(
-        objective, params, problem.train, validation=held_out, progress=progress, **settings
-    )
+    try:
+        result = nnlab.fit(
+            objective, params, problem.train, validation=held_out, progress=progress, **settings
+        )
+    except KeyboardInterrupt as interrupt:
+        if not args.out or not (so_far := getattr(interrupt, "result", None)):
+            raise
+        path = files.unused(args.out, "interrupted")
+        with interrupts_held():
+            _model(problem, objective.net, so_far.params).save(path)
+        steps = f"{so_far.epochs} epochs ({int(so_far.state.step):,} steps)"
+        raise KeyboardInterrupt(f"after {steps}; the model so far is in {path}") from None
     seconds, loss = time.perf_counter() - start, result.history["loss"][-1]
     say(f"{result.epochs} epochs by {recipe.method} in {seconds:.1f} s; training loss {loss:.4f}")
     summary |= {"parameters": objective.net.size, "method": recipe.method, "seed": recipe.seed}

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 import shutil
@@ -77,6 +78,14 @@ def _clear_leftovers(target: Path) -> None:
                 is_abandoned = _lock(file)
             if is_abandoned:
                 leftover.unlink()
+
+
+def unused(path: AnyPath, tag: str) -> Path:
+    """`path` if nothing is there, else a free name beside it, such as model.tag.safetensors."""
+    path = Path(path)
+    tags = (tag + (str(number) if number > 1 else "") for number in itertools.count(1))
+    names = itertools.chain([path], (path.with_suffix(f".{each}{path.suffix}") for each in tags))
+    return next(name for name in names if not name.exists())
 
 
 def check_writable(path: AnyPath) -> None:
