@@ -44,9 +44,27 @@ def test_checks():
         row.delta_norm for row in flow.rows
     ]
     study = nnlab.precision_study(*inputs, precisions=["float16"])
-    for ax in (plot.taylor_test(taylor), plot.step_error(taylor), plot.precision_study(study)):
+    drawn = plot.taylor_test(taylor), plot.step_error(taylor), plot.precision_study(study)
+    for ax in drawn:
         assert ax.get_xlabel()
         assert (ax.get_yscale(), len(ax.get_legend().texts) > 1) == ("log", True)
+
+    # Along a direction v, exp changes by e (exp(h v) − 1), and its slope is e v.
+    (change, remainder, guide), (one_sided, central), by_method = (ax.lines for ax in drawn)
+    h = 10.0 ** -np.arange(1, 3.5, 0.5)
+    v = np.log1p(change.get_ydata()[0] / np.e) / h[0]
+    for line, expected in [
+        (change, np.e * np.expm1(h * v)),
+        (remainder, np.e * (np.expm1(h * v) - h * v)),
+        (guide, remainder.get_ydata()[0] * (h / h[0]) ** 2),
+        (one_sided, np.e * (np.expm1(h * v) / h - v)),
+        (central, np.e * (np.sinh(h * v) / h - v)),
+    ]:
+        np.testing.assert_allclose(line.get_xydata()[:5].T, [h, expected], rtol=1e-4)
+    for line, method in zip(by_method, ("backprop", "autodiff"), strict=False):
+        assert list(line.get_ydata()) == [row.error for row in study.rows if row.method == method]
+    assert by_method[0].get_ydata()[1] == pytest.approx(1, abs=0.01)  # the gain's is doubled
+    assert by_method[1].get_ydata()[1] < 0.01
 
 
 def test_the_decision_boundary_is_where_the_network_puts_it():
@@ -68,7 +86,10 @@ def test_models(key, digits):
     assert [p.get_data().values.sum() for p in plot.weight_histograms(net, params).patches] == [
         576
     ] * 2
-    assert len(plot.codes(model.encode(x), [f"$\\{label}$" for label in y]).collections) == 10
+    clouds = plot.codes(z := model.encode(x), [f"$\\{label}$" for label in y]).collections
+    assert len(clouds) == 10
+    for label, cloud in enumerate(clouds):
+        np.testing.assert_array_equal(cloud.get_offsets(), np.asarray(z)[y == label, :2])
     assert [bar.get_height() for bar in plot.scree(model).patches] == list(
         model.explained_variance_ratio
     )

@@ -3,7 +3,9 @@
 import io
 import shutil
 
+import jax
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 import released
@@ -12,6 +14,7 @@ from support import Gain, assert_close, assert_same_bits
 
 import nnlab
 from nnlab.cli import main
+from nnlab.training import job
 
 EXPECTED = dict(np.load(FOLDER / "expected.npz"))
 
@@ -35,8 +38,24 @@ def test_a_table_model_predicts_as_it_did(task, capsys):
     pd.testing.assert_frame_equal(answers, pd.read_csv(FOLDER / f"table_{task}.csv"), atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("run", "change"),
+    [
+        ("fit", {"optimizer": optax.chain(optax.adamw(0.02), optax.add_noise(1e-8, 0.5, 0))}),
+        ("fit", {"precision": "bfloat16"}),
+        ("fit", {"key": jax.random.key(1)}),
+        ("series", {"optimizer": optax.adam(0.01, b2=0.9)}),
+    ],
+)
+def test_a_checkpoint_of_another_run_is_refused(run, change, tmp_path):
+    path = shutil.copy(FOLDER / f"checkpoint_{run}.safetensors", tmp_path)
+    with pytest.raises(ValueError, match="of a run with another"):
+        released.train(run, 6, checkpoint=path, resume=True, **change)
+
+
 @pytest.mark.parametrize("run", released.RUNS)
-def test_a_checkpoint_resumes(run, tmp_path):
+def test_a_checkpoint_resumes(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(job, "_MAX_EPOCHS", 2)  # or the third epoch would be run again, not read
     path, seen = shutil.copy(FOLDER / f"checkpoint_{run}.safetensors", tmp_path), []
     result = released.train(
         run, 6, checkpoint=path, resume=True, callback=lambda epoch, *_: seen.append(epoch)

@@ -58,11 +58,11 @@ def update(
     """The updates and the next state, with the further arguments that this optimiser may take."""
     value = _differentiable(gradient)
     extra = {"value": loss, "grad": grads, "value_fn": value}
-    # A line search refuses arguments that it does not know, so these go only where needed.
+    # Line searches and SAM refuse arguments that they do not know.
     if _has(state, contrib.SophiaState | contrib.HutchinsonState):
         extra["obj_fn"] = value
     if _has(state, contrib.SAMState):
-        extra["grad_fn"] = lambda params, _: gradient(params)[1]
+        extra = {"grad_fn": lambda params, _: gradient(params)[1]}
     try:
         with jax.default_matmul_precision("highest"):
             updates, new = optimizer.update(grads, state, params, **_accepted(optimizer, extra))

@@ -2,6 +2,7 @@ import copy
 import json
 
 import matplotlib.pyplot as plt
+import numpy as np
 import pytest
 
 import nnlab
@@ -33,7 +34,7 @@ def test_rows_are_measured_and_checked(results, tmp_path, capsys):
     assert (too_large["status"], too_large["seconds"]) == ("out of memory", None)
     for row in timed:
         assert row["status"] == "ok"
-        assert row["flops_per_second"] * row["seconds"] == pytest.approx(row["flops"])
+        assert row["seconds"] > 0
         if row["work"] == "forward" or row["model"] == "pca":
             assert row["gradient_error"] is None
         else:
@@ -53,6 +54,16 @@ def test_rows_are_measured_and_checked(results, tmp_path, capsys):
     assert (slower["speedup"], slower["within_noise"]) == (pytest.approx(0.001), False)
     assert (same["speedup"], same["within_noise"], absent["speedup"]) == (1, True, None)
     assert "b is slower" in nnlab.bench.table(nnlab.bench.compare(results, other))
+
+
+def test_rates_follow_from_the_clock_and_the_mathematics(monkeypatch):
+    """4 rows through 8-8-10 are 576 multiply-adds, and the middle timing is 2 ms."""
+    monkeypatch.setattr(timing, "repeated", lambda *_: np.array([1, 1, 2, 4, 90]) / 1e3)
+    ceilings = {"flops_per_second": {"float32": 1e6}, "bytes_per_second": 1e12}
+    row = suite._measure(Case(work="forward", **SMALL), ceilings, 0)
+    expected = {"seconds": 0.002, "spread": 0.003, "examples_per_second": 2000}
+    expected |= {"flops_per_second": 576_000, "roofline_share": 0.576}
+    assert {name: row[name] for name in expected} == pytest.approx(expected)
 
 
 def test_a_fast_wrong_gradient_shows(monkeypatch):

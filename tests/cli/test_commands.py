@@ -1,9 +1,11 @@
+import functools
 import json
+import os
 import subprocess
 import sys
 
 import pytest
-from support import Gain
+from support import Gain, assert_same_bits
 
 import nnlab
 from nnlab.cli import main
@@ -12,7 +14,10 @@ from nnlab.studies import library
 
 def test_train_with_no_arguments(tmp_path):
     command = [sys.executable, "-m", "nnlab", "train", "--json"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=tmp_path)
+    env = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}  # as users do
+    done = subprocess.run(
+        command, capture_output=True, text=True, check=True, cwd=tmp_path, env=env
+    )
     summary = json.loads(done.stdout)
     assert (summary["rows"], summary["cross_check"]) == (1797, "pass")
     assert summary["test_accuracy"] >= 0.97
@@ -65,3 +70,42 @@ def test_check_exits_non_zero_on_a_failure(capsys, monkeypatch):
     monkeypatch.setattr(library, "PENALTIES", ())
     assert main(["check"]) == 1
     assert "FAIL: Gain" in capsys.readouterr().out
+
+
+def test_ctrl_c_keeps_the_model_and_never_replaces_an_earlier_one(tmp_path, monkeypatch, capsys):
+    def interrupt(epoch, params, metrics):
+        latest.append(params)
+        raise KeyboardInterrupt
+
+    latest, path = [], tmp_path / "digits.model"
+    monkeypatch.setattr(nnlab, "fit", functools.partial(nnlab.fit, callback=interrupt))
+    for seed, name in enumerate(["digits", "digits.interrupted", "digits.interrupted2"]):
+        assert main(["train", "--layers", "none", "--seed", str(seed), "--out", str(path)]) == 130
+        err = capsys.readouterr().err
+        assert "after 1 epochs" in err
+        assert err.endswith(f"is in {tmp_path / name}.model\n")
+        assert_same_bits(nnlab.load(tmp_path / f"{name}.model")[1], latest[-1])
+    assert_same_bits(nnlab.load(path)[1], latest[0])
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_ctrl_c_while_compiling_exits_cleanly(tmp_path):
+    script = """
+import os, signal, sys, threading, jax
+from nnlab.cli import main
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+def listen(event, seconds, fun_name="", **details):
+    if event.endswith("to_mlir_module_duration") and "run_epochs" in fun_name:
+        threading.Timer(0.02, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+jax.monitoring.register_event_duration_secs_listener(listen)
+sys.exit(main())
+"""
+    options = ["train", "--layers", "none", "--epochs", "99999", "--out", "m"]
+    done = subprocess.run(
+        [sys.executable, "-c", script, *options], cwd=tmp_path, capture_output=True
+    )
+    assert done.returncode == 130
+    assert done.stderr.decode().endswith("the model so far is in m\n")
+    assert nnlab.load(tmp_path / "m")[0].names == ("dense1",)

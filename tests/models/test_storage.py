@@ -6,11 +6,13 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import safetensors.numpy
-from support import Gain, problem
+from support import Gain, assert_same_bits, problem
 
 import nnlab
+from nnlab.io import files
 from nnlab.studies.library import LAYERS
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -112,3 +114,49 @@ def test_cut_foreign_and_newer_files(path):
         path.write_bytes(content)
         with pytest.raises(ValueError, match=message):
             nnlab.load(path)
+
+
+def test_no_flipped_bit_changes_what_loads(path):
+    net, params = small()
+    nnlab.save(path, net, params)
+    whole, rng = path.read_bytes(), np.random.default_rng(0)
+    for position in range(len(whole)):
+        damaged = bytearray(whole)
+        damaged[position] ^= 1 << rng.integers(8)
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match=r"damaged|nnlab"):
+            nnlab.load(path)
+    path.write_bytes(whole[:-48] + bytes(48))
+    with pytest.raises(ValueError, match="checksum"):
+        nnlab.load(path)
+
+
+def test_a_save_clears_what_a_killed_save_of_the_same_file_left(path):
+    other = path.with_name("other")
+    with files.atomic(path) as in_progress:
+        in_progress.write(b"the last to finish")
+        (live,) = path.parent.iterdir()
+        own, others = (path.with_name(files._temporary_name(p, "killed")) for p in (path, other))
+        own.touch()
+        others.touch()
+        nnlab.save(path, *small())
+        assert set(path.parent.iterdir()) == {path, live, others}
+    assert path.read_bytes() == b"the last to finish"
+
+
+@pytest.mark.parametrize("setting", ["initializer", "bias_initializer"])
+def test_init_after_load_is_the_same_or_refused(setting, path, key):
+    def reloaded(initializer):
+        net = nnlab.mlp((3, 2, 2), **{setting: initializer})
+        nnlab.save(path, net, net.init(key))
+        return nnlab.load(path)
+
+    net, params = reloaded(nnlab.Uniform(0.3))
+    assert_same_bits(net.init(key), params)
+    net, params = reloaded(jax.nn.initializers.normal(5.0))
+    nnlab.save(path, net, params)  # and through a second file
+    for init in (net.init, jax.jit(nnlab.load(path)[0].init)):
+        with pytest.raises(ValueError, match="dense1 was saved with an initialiser"):
+            init(key)
+    settings = {"optimizer": optax.sgd(0.0), "epochs": 0, "batch_size": 2, "key": key}
+    assert_same_bits(nnlab.pretrain(net, params, np.ones((2, 3)), **settings), params)

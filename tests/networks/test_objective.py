@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from support import Gain, assert_close, assert_same_bits, problem
 
@@ -171,3 +172,57 @@ def test_an_unknown_method_is_refused():
     objective, params, x, y = problem([nnlab.Dense(3)])
     with pytest.raises(ValueError, match="method must be one of backprop, autodiff"):
         objective.value_and_grad(params, x, y, method="grad")
+
+
+@pytest.mark.parametrize("name", ["value", "value_and_grad", "trace"])
+def test_a_subclass_that_changes_the_objective_is_refused(name):
+    changed = type("Mine", (nnlab.Objective,), {name: lambda self, *args: 0.0})
+    with pytest.raises(ValueError, match=rf"Mine overrides Objective\.{name},.*nnlab\.Loss"):
+        changed(nnlab.mlp((2, 2)), nnlab.SquaredError())
+
+
+def test_a_subclass_that_changes_a_networks_output_is_refused():
+    with pytest.raises(ValueError, match=r"overrides Network\.apply"):
+        type("Mine", (nnlab.Network,), {"apply": lambda self, *args: 0.0})([nnlab.Tanh()], 2)
+
+
+def test_pandas_rows_are_not_paired_against_their_labels():
+    objective, params, x, y = problem([nnlab.Dense(2)])
+    inputs, targets = pd.DataFrame(x, list("abcdef")), pd.DataFrame(y, list("abcdef"))
+    expected = objective.value(params, x, y)
+    assert objective.value(params, inputs, targets) == expected
+    assert objective.value(params, inputs, targets.reset_index(drop=True)) == expected
+    for call in (objective.value, objective.per_example_grad_norms):
+        with pytest.raises(ValueError, match="another order"):
+            call(params, inputs, targets[::-1])
+
+
+@dataclasses.dataclass(frozen=True)
+class Block(nnlab.Layer):
+    """A dense layer's parameters, one level down."""
+
+    def init(self, key, in_shape, dtype):
+        inner, out_shape = nnlab.Dense(2).init(key, in_shape, dtype)
+        return {"blocks": [inner]}, out_shape
+
+    def forward(self, params, x, key):
+        return nnlab.Dense(2).forward(params["blocks"][0], x, key)
+
+    def backward(self, params, cache, delta):
+        grads, delta = nnlab.Dense(2).backward(params["blocks"][0], cache, delta)
+        return {"blocks": [grads]}, delta
+
+
+@pytest.mark.parametrize("method", ["backprop", "autodiff"])
+def test_a_nested_bias_is_no_weight(method):
+    objective, params, x, y = problem([Block()], penalty=nnlab.L2(0.5))
+    inner, plain = params["block1"]["blocks"][0], dataclasses.replace(objective, penalty=None)
+    with_penalty, without = (
+        o.value_and_grad(params, x, y, method=method) for o in (objective, plain)
+    )
+    value, grads = jax.tree.map(np.subtract, with_penalty, without)
+    assert value == pytest.approx(0.5 * float((inner["w"] ** 2).sum()), rel=1e-5)
+    assert_close(grads, {"block1": {"blocks": [{"w": inner["w"], "b": np.zeros(2)}]}}, 1e-5)
+    pruned = nnlab.prune(objective.net, params, 1.0)["block1"]["blocks"][0]
+    assert_close(pruned, {"w": np.zeros((4, 2)), "b": inner["b"]}, 0)
+    assert nnlab.cross_check(objective, params, x, y)

@@ -1,3 +1,6 @@
+import io
+import sys
+
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -52,3 +55,20 @@ def test_a_tiny_gradient_underflows_in_float16_alone():
     rows = nnlab.precision_study(objective, params, x, y, precisions=["bfloat16", "float16"]).rows
     shares = {(row.precision, row.underflow_share) for row in rows if row.layer == "dense1"}
     assert shares == {("bfloat16", 0), ("float16", 1)}
+
+
+def test_everything_prints_to_a_cp1252_stream(monkeypatch):
+    inputs = problem([nnlab.Dense(3), Gain(delta_factor=2)])
+    reports = [
+        nnlab.cross_check(*inputs),
+        nnlab.gradient_flow(*inputs),
+        nnlab.check_grad(lambda x: (x**3).sum(), np.arange(1.0, 4), lambda x: 3 * x**2 + x),
+    ]
+    stream = io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)
+    print(*reports, file=stream)
+    assert b"In the layer delta" in stream.buffer.getvalue()
+    greek = nnlab.check_grad(lambda p: np.sin(p["θ"]), {"θ": 1.0}, lambda p: {"θ": np.cos(p["θ"])})
+    assert "θ" in str(greek)
+    monkeypatch.setattr(sys, "stdout", stream)
+    print(greek)
+    assert rb"\u03b8" in stream.buffer.getvalue()

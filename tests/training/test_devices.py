@@ -60,7 +60,17 @@ def test_an_uneven_batch_is_really_split(monkeypatch):
 
 
 @pytest.mark.parametrize("members", [2, 6])
-def test_members_are_split(members, key):
+def test_members_are_split(members, key, monkeypatch):
+    shares, run_epochs = [], nnlab.training.loop.run_epochs
+
+    def watched(*args):
+        run, log = run_epochs(*args)
+        shares[:] = [
+            shard.data.shape for shard in run.state.params["dense1"]["w"].addressable_shards
+        ]
+        return run, log
+
+    monkeypatch.setattr(nnlab.training.loop, "run_epochs", watched)
     objective, _, data = task()
     params = jax.vmap(objective.net.init)(jax.random.split(key, members))
     settings, devices = {"optimizer": SGD, "epochs": 2, "batch_size": 23}, jax.devices("cpu")
@@ -69,7 +79,8 @@ def test_members_are_split(members, key):
     assert_close((several.params, several.history), (one.params, one.history), 1e-5)
     w = several.params["dense1"]["w"]
     assert w.devices() == set(devices)
-    assert members % 3 or w.addressable_shards[0].data.shape == (2, 4, 8)
+    assert shares == [(-(-members // 3), 4, 8)] * 3  # two members are padded to three
+    assert (len(several), len(w)) == (members, members)
 
 
 WORKER = """
@@ -86,8 +97,10 @@ from training.test_devices import SGD, task
 objective, params, data = task()
 own = tuple(array[:9] if rank == 0 else array[9:] for array in data)
 settings = {"optimizer": SGD, "epochs": 3, "batch_size": 10, "validation": own}
-result = nnlab.fit(objective, params, own, devices=jax.devices(), **settings)
+result = nnlab.fit(objective, params, own, devices=jax.devices(), checkpoint=out + ".both", **settings)
 np.savez(out, *jax.tree.leaves((result.params, result.history)))
+alone = {"optimizer": SGD, "epochs": 1, "batch_size": None, "checkpoint": out + ".run"}
+nnlab.fit(objective, params, own, devices=jax.local_devices(), **alone)
 """
 
 
@@ -106,6 +119,8 @@ def test_two_processes_with_unequal_parts(tmp_path):
     finally:
         for worker in workers:
             worker.kill()
+    written = sorted(path.name for path in tmp_path.glob("*.npz.*"))
+    assert written == ["0.npz.both", "0.npz.run", "1.npz.run"]
     first, second = (list(np.load(out).values()) for out in outs)
     assert_close(first, second, 0)
     objective, params, data = task()

@@ -239,6 +239,9 @@ TABLE = pd.DataFrame(np.ones((3, 4)), columns=list("abcd"))
         ({"data": np.ones((2, 4))}, r"data must be a pair"),
         ({"validation": (TABLE, [0, 1, 7])}, "validation: y holds the label 7 at row 2"),
         ({"data": (TABLE, [0] * 3), "validation": (TABLE[list("badc")], [0] * 3)}, "same order"),
+        ({"data": (TABLE, pd.Series([0, 1, 2], [2, 0, 1]))}, "data: y has the index labels"),
+        ({"data": (TABLE, pd.Series([0, 1, 2])[::-1]), "stream": True}, "another order"),
+        ({"validation": (TABLE[::-1], pd.Series([0, 1, 2]))}, "validation: y has the index"),
         ({"objective": nnlab.mlp((4, 3))}, "objective must be"),
     ],
 )

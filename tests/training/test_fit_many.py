@@ -9,6 +9,7 @@ import pytest
 from support import Gain, all_finite, assert_close, problem
 
 import nnlab
+from nnlab.training import loop
 
 
 def stack_of(count, width=5, rows=23):
@@ -18,9 +19,23 @@ def stack_of(count, width=5, rows=23):
     return objective, params, (x[:rows], y[:rows].argmax(1)), (x[rows:], y[rows:].argmax(1))
 
 
-@pytest.mark.parametrize(("width", "method"), [(5, "backprop"), (5, "autodiff"), (300, "backprop")])
-def test_each_member_is_what_fit_gives_with_its_key(width, method, key):
-    """The two widths take the two layouts."""
+@pytest.fixture
+def member_axes(monkeypatch):
+    """Where each compiled call of the test kept its members."""
+    axes, run_epochs = set(), loop.run_epochs
+
+    def watched(job, *args):
+        axes.add(job.plan.member_axis)
+        return run_epochs(job, *args)
+
+    monkeypatch.setattr(loop, "run_epochs", watched)
+    return axes
+
+
+@pytest.mark.parametrize(
+    ("width", "method", "axis"), [(5, "backprop", -1), (5, "autodiff", -1), (300, "backprop", 0)]
+)
+def test_each_member_is_what_fit_gives_with_its_key(width, method, axis, key, member_axes):
     objective, params, data, validation = stack_of(3, width)
     strengths, rates = np.array([0, 0.01, 0.1]), np.array([0.002, 0.3, 0.05])
     settings = {
@@ -34,6 +49,7 @@ def test_each_member_is_what_fit_gives_with_its_key(width, method, key):
     results = nnlab.fit_many(
         swept, params, data, optimizer=optax.sgd, learning_rates=rates, key=key, **settings
     )
+    assert member_axes == {axis}
     assert len(set(results.epochs)) > 1
     tunable = optax.inject_hyperparams(optax.sgd)(0.0)  # one compilation for all the rates
     for i, record in enumerate(json.loads(json.dumps(results.records()))):
@@ -97,3 +113,34 @@ def test_bad_stacks_are_named(key):
     ]:
         with pytest.raises(ValueError, match=message):
             nnlab.fit_many(objective, start, data, epochs=1, **options)
+
+
+SEEN = []
+
+
+@dataclasses.dataclass(frozen=True)
+class Watched(nnlab.Linear):
+    def derivative(self, s, x):
+        jax.debug.callback(lambda s: SEEN.append(float(s.sum())), s)
+        return jnp.ones_like(s)
+
+
+@dataclasses.dataclass(frozen=True)
+class InPlace(nnlab.Linear):
+    def function(self, s):
+        reference = jax.new_ref(s / 2)
+        reference[...] += s / 2
+        return reference[...]
+
+
+@pytest.mark.parametrize("layer", [Watched(), InPlace()])
+def test_tiny_members_may_have_callbacks_and_references(layer, member_axes):
+    objective = nnlab.Objective(
+        nnlab.Network([nnlab.Dense(1, bias=False), layer], 1), nnlab.SquaredError()
+    )
+    stack = {"dense1": {"w": np.float32([1, 2]).reshape(2, 1, 1)}}
+    results = nnlab.fit_many(objective, stack, ([1], [0]), optimizer=optax.sgd(0.5), epochs=2)
+    assert member_axes == {-1}
+    assert results.params["dense1"]["w"].ravel().tolist() == [0.25, 0.5]
+    jax.effects_barrier()
+    assert layer != Watched() or sorted(SEEN) == [0.5, 1, 1, 2]

@@ -1,10 +1,14 @@
 """Runs that end in an exception, and what it carries."""
 
 import dataclasses
+import errno
+import functools
+import os
 import pickle
 import signal
 import threading
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -109,3 +113,63 @@ def test_check_every_changes_no_result():
     settings = {"optimizer": optax.sgd(0.1), "epochs": 5, "batch_size": 2}
     checked = nnlab.fit(objective, params, (x, y), check_every=2, **settings)
     assert_same_bits(checked.state, nnlab.fit(objective, params, (x, y), **settings).state)
+
+
+@pytest.mark.parametrize("kind", [ZeroDivisionError, SystemExit])
+@pytest.mark.parametrize("many", [False, True])
+def test_a_callbacks_exception_carries_the_run_and_saves_it(kind, many, tmp_path):
+    def callback(epoch, params, metrics):
+        if epoch == 2:
+            raise kind("from the callback")
+
+    start = jax.tree.map(lambda w: w[None], line(1)) if many else line(1)
+    train = functools.partial(
+        nnlab.fit_many if many else nnlab.fit, LINE, start, ([1], [0]), optimizer=optax.sgd(0.1)
+    )
+    saving = {"checkpoint": tmp_path / "run", "checkpoint_every": 99, "resume": True}
+    with pytest.raises(kind, match="from the callback") as caught:
+        train(epochs=9, callback=callback, **saving)
+    result = caught.value.result
+    assert (result.stop_reason, result.epochs) == ("error", 3)
+    assert result.params["dense1"]["w"].item() == pytest.approx(0.9**3)
+    seen = []
+    train(epochs=4, callback=lambda epoch, *_: seen.append(epoch), **saving)
+    assert seen == [3]
+
+
+@pytest.mark.parametrize("every", [1, 99])
+def test_a_full_disk_names_the_file_and_carries_the_run(every, tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def fill(epoch, params, metrics):
+        if epoch == 1:
+            monkeypatch.setattr(os, "fsync", full)
+
+    path, settings = tmp_path / "my run", {"optimizer": optax.sgd(0.1), "epochs": 3}
+    with pytest.raises(OSError, match=r"cannot write .*my run: No space") as caught:
+        nnlab.fit(
+            LINE,
+            line(1),
+            ([1], [0]),
+            checkpoint=path,
+            checkpoint_every=every,
+            callback=fill,
+            **settings,
+        )
+    assert caught.value.errno == errno.ENOSPC
+    assert caught.value.result.params["dense1"]["w"].item() == pytest.approx(0.9**3)
+    if every == 1:
+        assert nnlab.load(path)[1]["dense1"]["w"].item() == pytest.approx(0.9**2)
+
+
+def test_a_failed_save_does_not_hide_why_the_run_ended(tmp_path):
+    def callback(epoch, params, metrics):
+        (tmp_path / "gone").rmdir()
+        raise KeyboardInterrupt
+
+    (tmp_path / "gone").mkdir()
+    saving = {"checkpoint": tmp_path / "gone" / "run", "checkpoint_every": 9, "callback": callback}
+    with pytest.raises(KeyboardInterrupt, match="checkpoint was not written") as caught:
+        nnlab.fit(LINE, line(1), ([1], [0]), optimizer=optax.sgd(0.1), epochs=3, **saving)
+    assert (caught.value.result.stop_reason, caught.value.result.epochs) == ("interrupted", 1)

@@ -1,0 +1,97 @@
+import gc
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import nnlab
+from nnlab.tracing import cache, programs, sealed
+
+
+def test_the_least_recently_used_go_first():
+    recent, made = cache.Recent(capacity=10), []
+
+    def use(key, size=1):
+        return recent.get(key, lambda: (made.append(key), size))
+
+    for key in [*range(10), 0, 10, 0, 1]:
+        use(key)
+    assert made == [*range(11), 1]
+    use("huge", 99)
+    use("huge", 99)
+    assert made.count("huge") == 1
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
+@pytest.mark.parametrize("place", [np.asarray, jax.device_put])
+def test_new_shapes_leave_the_memory_maps_level(place, monkeypatch):
+    monkeypatch.setattr(cache._compiled, "_capacity", 0)
+    monkeypatch.setattr(cache._compiled, "_entries", type(cache._compiled._entries)())
+
+    def maps_after(widths):
+        for width in widths:
+            objective = nnlab.Objective(nnlab.mlp((width, 2)), nnlab.SoftmaxCrossEntropy())
+            params = jax.tree.map(lambda s: place(np.ones(s.shape, "f4")), objective.net.shapes)
+            data = place(np.ones((width, width), "f4")), place(np.zeros(width, "u1"))
+            nnlab.fit(objective, params, data, optimizer=optax.sgd(0.1), epochs=0)
+            nnlab.evaluate(objective, params, data)
+            objective.per_example_grad_norms(params, *data)
+        gc.collect()
+        return sum(" r-xp 00000000 00:00" in line for line in open("/proc/self/maps"))
+
+    first = 100 if place is np.asarray else 200
+    level = maps_after(range(first, first + 3))
+    assert maps_after(range(first + 3, first + 7)) <= level + 2
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_programs_are_equal_exactly_when_they_compute_the_same(seed):
+    rng = np.random.default_rng(seed)
+    steps = [
+        lambda x, a: x * a,
+        lambda x, a: jnp.where(x > a, x, a),
+        lambda x, a: jax.jit(lambda x: x + a)(x),
+        lambda x, a: jax.lax.cond(x > 0.5, lambda: x - a, lambda: a * 1.5),
+        lambda x, a: jax.nn.relu(x - a),
+    ]
+    chosen = rng.permutation(len(steps))
+
+    def function(numbers, order=chosen):
+        def run(x):
+            for i in order:
+                x = steps[i](x, numbers[i])
+            return x
+
+        return run
+
+    first, second = rng.random((2, len(steps))).tolist()
+    x = np.float32(rng.random())
+    assert programs.traced(function(first), x).code is programs.traced(function(first), x).code
+    assert programs.traced(function(first), x).code is not programs.traced(function(second), x).code
+    a, b, c = (
+        programs.traced(function(*args), x, open_numbers=True)
+        for args in [(first,), (second,), (first, chosen[::-1])]
+    )
+    assert a.code is b.code is not c.code
+    assert a.portable()[0] == b.portable()[0] != c.portable()[0]
+    for program, numbers in ((a, first), (b, second)):
+        np.testing.assert_allclose(programs.run(program, x), function(numbers)(x), atol=1e-6)
+
+
+def test_only_the_libraries_own_code_has_a_signature():
+    def of(*args):
+        return sealed.signature(optax.sgd(*args).update)
+
+    assert of(0.1) is not None
+    assert of(0.1) == of(0.1) != of(0.2)
+    assert of(lambda step: 0.1) is None
+    assert of(np.ones(1)) is None
+    boundaries = {3: 0.5}
+    schedule = optax.piecewise_constant_schedule(0.1, boundaries)
+    before, boundaries[3] = of(schedule), 0.25
+    assert of(schedule) not in (before, None)
+    assert sealed.signature(nnlab.mlp((2, 3), "relu").forward) is not None
+    assert sealed.signature(nnlab.mlp((2, 3, 2), type("Own", (nnlab.ReLU,), {})()).forward) is None

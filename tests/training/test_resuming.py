@@ -1,0 +1,180 @@
+"""A resumed run is the run that the same call would have made from the start, or a refusal."""
+
+import dataclasses
+import shutil
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import released
+from released import waves
+from support import assert_close, assert_same_bits
+
+import nnlab
+from nnlab.training import identity, job
+
+CAP = 50.0  # no input comes near it, so only the code itself can show a change
+
+
+@dataclasses.dataclass(frozen=True)
+class Huber(nnlab.Loss):
+    width: float
+
+    def value(self, scores, y):
+        return optax.huber_loss(scores, y, delta=self.width).sum(1)
+
+    def delta(self, scores, y):
+        return jnp.clip(scores - y, -self.width, self.width)
+
+
+@dataclasses.dataclass(frozen=True)
+class Capped(nnlab.Linear):
+    def function(self, s):
+        return jnp.minimum(s, CAP)
+
+
+NET = nnlab.Network([nnlab.Dense(2), Capped()], 3)
+X, Y, START = waves(8, 3), waves(8, 2), released.start(NET)
+
+
+def adamw(length=20, boundary=15, **options):
+    cosine = optax.cosine_decay_schedule(0.05, length)
+    late = optax.piecewise_constant_schedule(1.0, {boundary: 0.1})
+    return optax.adamw(lambda step: cosine(step) * late(step), **options)
+
+
+def train(path, loss=Huber(1.0), penalty=None, params=START, data=(X, Y), **options):
+    settings = {"optimizer": adamw(), "epochs": 12, "batch_size": 4} | options
+    objective = nnlab.Objective(NET, loss, penalty or nnlab.L2(1e-3))
+    return nnlab.fit(objective, params, data, checkpoint=path, resume=bool(path), **settings)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    path = tmp_path_factory.mktemp("resuming") / "run"
+    train(path, epochs=10)
+    return path
+
+
+@pytest.fixture
+def path(saved, tmp_path):
+    return shutil.copyfile(saved, tmp_path / "run")
+
+
+def nudged(tree, by):
+    return jax.tree.map(lambda leaf: leaf * np.float32(1 + by), tree)
+
+
+def with_one_changed(array):
+    changed = array.copy()
+    changed[-1, 0] += 1e-3
+    return changed
+
+
+OTHERS = {
+    "schedule length": ({"optimizer": adamw(length=2000)}, "optimizer"),
+    "boundary": ({"optimizer": adamw(boundary=16)}, "optimizer"),
+    "decay": ({"optimizer": adamw(weight_decay=1.1e-4)}, "optimizer"),
+    "beta": ({"optimizer": adamw(b2=0.9991)}, "optimizer"),
+    "nesterov": ({"optimizer": adamw(nesterov=True)}, "optimizer"),
+    "MultiSteps": ({"optimizer": optax.MultiSteps(optax.adam(1.0), 4)}, "optimizer"),
+    "loss": ({"loss": Huber(0.5)}, "loss"),
+    "strength": ({"penalty": nnlab.L2(1.001e-3)}, "penalty"),
+    "penalty": ({"penalty": nnlab.L1(1e-3)}, "penalty"),
+    "method": ({"method": "autodiff"}, r"method \('backprop', not 'autodiff'\)"),
+    "precision": ({"precision": "bfloat16"}, "precision"),
+    "shuffle": ({"shuffle": False}, "shuffle"),
+    "params": ({"params": nudged(START, 1e-3)}, "params"),
+    "an input": ({"data": (with_one_changed(X), Y)}, "data"),
+    "a target": ({"data": (X, with_one_changed(Y))}, "data"),
+    "the rows' order": ({"data": (X[::-1], Y[::-1])}, "data"),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_another_run_is_refused_by_name(name, path):
+    (change, named), before = OTHERS[name], path.read_bytes()
+    with pytest.raises(ValueError, match=f"another {named}[^;]*; repeat") as caught:
+        train(path, **change)
+    assert " and " not in str(caught.value)
+    assert path.read_bytes() == before
+
+
+def test_changed_code_is_refused(path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys.modules[__name__], "CAP", 60.0)
+        with pytest.raises(ValueError, match=r"another objective \(the code"):
+            train(path)
+    monkeypatch.setattr(Capped, "function", lambda self, s: jnp.clip(s, -CAP, CAP))
+    with pytest.raises(ValueError, match=r"another objective \(the code"):
+        train(path)
+
+
+def test_numbers_in_the_optimisers_state_count_too(tmp_path):
+    injected = optax.inject_hyperparams(optax.sgd)
+    train(tmp_path / "run", optimizer=injected(0.1), epochs=1)
+    with pytest.raises(ValueError, match="another optimizer"):
+        train(tmp_path / "run", optimizer=injected(0.2))
+
+
+def test_more_epochs_are_allowed_and_fewer_are_not(path):
+    with pytest.raises(ValueError, match="past epochs=5, with 10 finished"):
+        train(path, epochs=5)
+    assert train(path, epochs=10).epochs == 10
+    resumed, whole = train(path), train(None)
+    assert_same_bits((resumed.state, resumed.history), (whole.state, whole.history))
+
+
+@pytest.mark.parametrize("where", [{"stream": True}, {"devices": 3}])
+def test_it_resumes_with_the_data_elsewhere(where, path):
+    where = {"devices": jax.devices("cpu")} if "devices" in where else where
+    assert_close(train(path, **where).state, train(None).state, 1e-5)
+
+
+def test_another_processors_rounding_is_the_same_run(path):
+    resumed = train(path, params=nudged(START, 2e-6), data=nudged((X, Y), 3e-7))
+    assert_same_bits(resumed.history["loss"][:10], train(None).history["loss"][:10])
+    assert_close(resumed.params, train(None).params, 1e-5)
+
+
+@pytest.fixture
+def other_software(monkeypatch):
+    """It traces the same code to other operations, and replays only the first four epochs."""
+    portable = identity._portable
+    monkeypatch.setattr(identity, "_software", lambda: {"jax": "9.9"})
+    monkeypatch.setattr(identity, "_portable", lambda programs: ("other", portable(programs)[1]))
+    monkeypatch.setattr(job, "_MAX_EPOCHS", 4)
+
+
+def test_other_software_resumes_the_same_run(path, other_software):
+    seen = []
+    resumed = train(path, callback=lambda epoch, *_: seen.append(epoch))
+    assert seen == [10, 11]
+    assert_same_bits(resumed.state, train(None).state)
+
+
+@pytest.mark.parametrize("name", ["boundary", "decay", "nesterov", "loss"])
+def test_other_software_still_refuses_another_run(name, path, other_software):
+    with pytest.raises(ValueError, match=f"another {OTHERS[name][1]}"):
+        train(path, **OTHERS[name][0])
+
+
+def test_a_run_that_its_callback_stopped_stays_stopped_for_that_callback(tmp_path):
+    def stop(epoch, params, metrics):
+        return epoch == 2
+
+    for _ in range(2):
+        result = train(tmp_path / "run", callback=stop)
+        assert (result.stop_reason, result.epochs) == ("callback", 3)
+    seen = []
+    train(tmp_path / "run", epochs=5, callback=lambda epoch, *_: seen.append(epoch))
+    assert seen == [3, 4]
+
+
+def test_another_process_writes_a_run_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.setattr(jax, "process_index", lambda: 1)
+    result = train(tmp_path / "run", epochs=1)
+    assert_same_bits(nnlab.load(tmp_path / "run", [Capped])[1], result.params)
