@@ -7,7 +7,7 @@ demo: $(VENV)/.runtime
 	$(VENV)/bin/nnlab train
 
 test: $(VENV)/.dev
-	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4
+	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 notebooks: $(VENV)/.dev
 	$(VENV)/bin/python -m pytest -q -m notebooks tests/test_notebooks.py

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from nnlab.datasets import downloaded
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 flags = ["--xla_gpu_deterministic_ops=true", "--xla_gpu_autotune_level=0"]
 matplotlib.use("Agg")
+gc.set_threshold(50_000, 50, 100)  # tracing makes many objects, and JAX's caches keep them
 # Three simulated CPU devices, a number that divides few sizes evenly.
 jax.config.update("jax_num_cpu_devices", 3)
 if not os.environ.get("NNLAB_TEST_DEFAULTS"):  # see test_defaults.py

@@ -12,8 +12,11 @@ import pytest
 def test_those_marked_pass_under_jaxs_defaults_too():
     env = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
     command = [sys.executable, "-m", "pytest", "-q", "-m", "defaults", "-p", "no:cacheprovider"]
+    files = [
+        p for p in Path(__file__).parent.rglob("*.py") if "mark.defaults" in p.read_text("utf-8")
+    ]
     done = subprocess.run(
-        command,
+        [*command, *files],
         cwd=Path(__file__).parent.parent,
         env=env | {"NNLAB_TEST_DEFAULTS": "1"},
         capture_output=True,

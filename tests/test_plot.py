@@ -33,6 +33,9 @@ def test_learning_curves(key):
     ax = plot.learning_curves(many)
     np.testing.assert_allclose(ax.lines[0].get_ydata(), np.median(many.history["loss"], 0))
     assert len(ax.collections) == 2
+    for band, name in zip(ax.collections, ("loss", "val_loss"), strict=True):
+        edges = np.percentile(many.history[name], [10, 90], axis=0)
+        np.testing.assert_allclose(np.unique(band.get_paths()[0].vertices[:, 1]), np.unique(edges))
 
 
 def test_checks():

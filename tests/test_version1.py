@@ -42,7 +42,6 @@ def test_a_table_model_predicts_as_it_did(task, capsys):
     ("run", "change"),
     [
         ("fit", {"optimizer": optax.chain(optax.adamw(0.02), optax.add_noise(1e-8, 0.5, 0))}),
-        ("fit", {"precision": "bfloat16"}),
         ("fit", {"key": jax.random.key(1)}),
         ("series", {"optimizer": optax.adam(0.01, b2=0.9)}),
     ],

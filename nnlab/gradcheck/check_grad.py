@@ -215,7 +215,8 @@ def _is_idle(subject: Subject, i: int, claimed: np.ndarray) -> bool:
     if not is_zero(claimed, subject.gradient(at=shaken)[i]):
         return False
     bare, again = map(subject.bare_gradient, (subject.point, shaken))
-    if bare and again:
+    # Fused code may round a maximum and its operand apart, and then the bare one divides by 0.
+    if bare and again and np.isfinite([bare[i], again[i]]).all():
         return is_zero(bare[i], again[i])
     if claimed.any() or not any(y.any() for y in subject.outputs):
         return True

@@ -12,7 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from nnlab._support.arrays import as_array, row_blocks
+from nnlab._support.arrays import as_array, on_host, row_blocks
 from nnlab._support.devices import constrained, placed, sharding, spans_processes
 from nnlab.tracing.cache import bounded_jit
 from nnlab.tracing.programs import Program, traced
@@ -69,6 +69,9 @@ class Resident:
 
     def take(self, rows: np.ndarray) -> Batch:
         """These rows, on every device."""
+        arrays = tuple(map(on_host, self.rows.arrays))
+        if all(isinstance(array, np.ndarray) for array in arrays):  # which compiles nothing
+            return placed(jax.device_put(tuple(array[rows] for array in arrays)), self.mesh)
         return _take(self.rows, rows.astype(np.int32), mesh=self.mesh)
 
     def blocks(self) -> Iterator[Rows]:

@@ -235,7 +235,7 @@ def _closed(job: Job, run: Run, before: Run) -> tuple[Run, Metrics]:
         held_out = mean(job.programs.measure, job.validation, job.member, params)
         metrics |= {f"val_{name}": value for name, value in held_out.items()}
         now = Best(params, held_out["loss"], run.epoch)
-        best = _select(now.loss < run.best.loss, now, run.best)
+        best = _select(job, now.loss < run.best.loss, now, run.best)
         spent = (job.patience > 0) & (run.epoch - best.epoch >= job.patience)
         status = jnp.where(spent, Status.OUT_OF_PATIENCE.value, run.status)
         run = dataclasses.replace(run, best=best, status=status)
@@ -254,12 +254,14 @@ def _if_sound(job: Job, run: Run, before: Run) -> Run:
     finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((run.state.params, run.means))]
     sound = functools.reduce(jnp.logical_and, finite, running & bounded)
     status = jnp.where(running, Status.DIVERGED.value, before.status)
-    return _select(sound, run, dataclasses.replace(before, status=status))
+    return _select(job, sound, run, dataclasses.replace(before, status=status))
 
 
 def _probed(job: Job, state: State) -> jax.Array:
     return job.programs.measure[len(job.probe[0])](job.member, state.params, job.probe)["loss"]
 
 
-def _select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:
+def _select(job: Job, condition: jax.Array, if_true: Any, if_false: Any) -> Any:
+    if not job.plan.stacked:  # which compiles no kernel for each array
+        return jax.lax.cond(condition, lambda: if_true, lambda: if_false)
     return jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)

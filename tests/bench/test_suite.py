@@ -42,7 +42,15 @@ def test_rows_are_measured_and_checked(results, tmp_path, capsys):
             assert low < row["gradient_error"] < high
     assert timed[0]["flops"] == 2 * 4 * (8 * 8 + 8 * 10)
     assert "out of memory" in nnlab.bench.table(results)
-    assert len(nnlab.plot.benchmark(results).axes) == 2
+    roofline, members = nnlab.plot.benchmark(results).axes
+    *_, pca, roof = roofline.lines
+    expected = timed[-1]["flops"] / timed[-1]["bytes"], timed[-1]["flops_per_second"]
+    assert (pca.get_label(), tuple(*pca.get_xydata())) == ("pca", expected)
+    ceilings, (intensity, rate) = results["ceilings"], roof.get_xydata().T
+    limits = ceilings["flops_per_second"]["float32"], ceilings["bytes_per_second"] * intensity
+    np.testing.assert_allclose(rate, np.minimum(*limits))
+    swept = [[[r["members"], r["examples_per_second"]]] for r in timed if r["sweep"] == "members"]
+    assert [line.get_xydata().tolist() for line in members.lines] == swept
     plt.close("all")
 
     other = copy.deepcopy(results)

@@ -40,6 +40,7 @@ def test_scoreboard_cases_as_jax_and_as_a_black_box(case):
     assert {row.reference for row in black_box.rows} == {"differences"}
 
 
+@pytest.mark.defaults
 def test_a_wrong_rule_on_a_large_array():
     report = nnlab.check_grad(sine(-5), jnp.linspace(-3, 3, 10_000))
     assert (report.verdict, bool(report), report.failures) == ("fail", False, [""])
@@ -173,6 +174,7 @@ def test_what_cannot_be_judged_is_inconclusive(f, grad, x, word):
     assert word in report.reason
 
 
+@pytest.mark.defaults
 def test_a_kink_does_not_shelter_a_wrong_rule():
     report = nnlab.check_grad(
         lambda x: np.abs(x).sum(), np.array([0.0, 1.0]), lambda x: 2 * np.sign(x)

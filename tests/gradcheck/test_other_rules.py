@@ -199,6 +199,7 @@ def test_a_gradient_of_zero_passes_where_it_is_right(f, x, grad):
     assert nnlab.check_grad(f, x, lambda x: 0 * x + 1e-3).verdict == "fail"
 
 
+@pytest.mark.defaults
 def test_a_leaf_that_cancels_out_passes_beside_one_that_does_not():
     def f(p):
         return jax.nn.log_softmax(A * p["gain"] + p["shift"][:, None]).sum()

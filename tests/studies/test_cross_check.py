@@ -42,6 +42,7 @@ def test_one_part_in_100000_deep_in_a_float32_sigmoid_net(layer, fault, row):
     assert "The culprit is gain1" in str(report)
 
 
+@pytest.mark.defaults
 def test_two_faults_are_both_named_even_if_they_cancel():
     report = nnlab.cross_check(*problem([Gain(delta_factor=0.5), Gain(delta_factor=2)]))
     assert report.failures == ["gain2 δ", "gain1 δ"]

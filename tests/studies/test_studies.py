@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from support import problem
+from support import Gain, problem
 
 import nnlab
 

@@ -26,13 +26,12 @@ def test_the_least_recently_used_go_first():
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
-@pytest.mark.parametrize("place", [np.asarray, jax.device_put])
-def test_new_shapes_leave_the_memory_maps_level(place, monkeypatch):
+def test_new_shapes_leave_the_memory_maps_level(monkeypatch):
     monkeypatch.setattr(cache._compiled, "_capacity", 0)
     monkeypatch.setattr(cache._compiled, "_entries", type(cache._compiled._entries)())
 
     def maps_after(widths):
-        for width in widths:
+        for width, place in zip(widths, (np.asarray, jax.device_put), strict=True):
             objective = nnlab.Objective(nnlab.mlp((width, 2)), nnlab.SoftmaxCrossEntropy())
             params = jax.tree.map(lambda s: place(np.ones(s.shape, "f4")), objective.net.shapes)
             data = place(np.ones((width, width), "f4")), place(np.zeros(width, "u1"))
@@ -40,11 +39,10 @@ def test_new_shapes_leave_the_memory_maps_level(place, monkeypatch):
             nnlab.evaluate(objective, params, data)
             objective.per_example_grad_norms(params, *data)
         gc.collect()
-        return sum(" r-xp 00000000 00:00" in line for line in open("/proc/self/maps"))
+        return Path("/proc/self/maps").read_text().count(" r-xp 00000000 00:00")  # compiled code
 
-    first = 100 if place is np.asarray else 200
-    level = maps_after(range(first, first + 3))
-    assert maps_after(range(first + 3, first + 7)) <= level + 2
+    level = maps_after([101, 102])
+    assert 0 < maps_after([103, 104]) <= level
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -97,7 +97,8 @@ from training.test_devices import SGD, task
 objective, params, data = task()
 own = tuple(array[:9] if rank == 0 else array[9:] for array in data)
 settings = {"optimizer": SGD, "epochs": 3, "batch_size": 10, "validation": own}
-result = nnlab.fit(objective, params, own, devices=jax.devices(), checkpoint=out + ".both", **settings)
+settings["checkpoint"] = out + ".both"
+result = nnlab.fit(objective, params, own, devices=jax.devices(), **settings)
 np.savez(out, *jax.tree.leaves((result.params, result.history)))
 alone = {"optimizer": SGD, "epochs": 1, "batch_size": None, "checkpoint": out + ".run"}
 nnlab.fit(objective, params, own, devices=jax.local_devices(), **alone)

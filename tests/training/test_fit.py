@@ -58,6 +58,7 @@ def test_every_row_is_used_exactly_once_an_epoch(batch_size, window, monkeypatch
     np.testing.assert_allclose(result.history["loss"], np.mean(data[1] ** 2) / 2, rtol=1e-6)
 
 
+@pytest.mark.defaults
 def test_the_key_alone_decides_the_bits(key):
     objective, params, data = classifier()
 

@@ -69,6 +69,7 @@ def test_each_member_is_what_fit_gives_with_its_key(width, method, axis, key, me
         )
 
 
+@pytest.mark.defaults
 def test_one_member_diverges_alone_and_a_second_call_compiles_nothing(compilations):
     objective, params, data, _ = stack_of(3)
     settings = {"optimizer": optax.sgd, "epochs": 3, "batch_size": 23}

@@ -149,7 +149,7 @@ def test_a_layers_changed_shape_is_seen(monkeypatch):
     [
         optax.adam,
         lambda rate: optax.adamw(
-            optax.cosine_decay_schedule(rate, int(9 + 9 * rate)), b1=float(rate) / 2
+            optax.cosine_decay_schedule(float(rate), int(9 + 9 * rate)), b1=float(rate) / 2
         ),
         lambda rate: optax.MultiSteps(optax.sgd(rate / 9), 1 + int(rate)),
         lambda rate: optax.inject_hyperparams(optax.sgd)(rate / 9),

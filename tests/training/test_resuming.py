@@ -120,6 +120,7 @@ def test_numbers_in_the_optimisers_state_count_too(tmp_path):
         train(tmp_path / "run", optimizer=injected(0.2))
 
 
+@pytest.mark.defaults
 def test_more_epochs_are_allowed_and_fewer_are_not(path):
     with pytest.raises(ValueError, match="past epochs=5, with 10 finished"):
         train(path, epochs=5)
