@@ -26,6 +26,11 @@ if not os.environ.get("NNLAB_TEST_DEFAULTS"):  # see test_defaults.py
     ]
     if jax.__version_info__ < (0, 11):
         flags.append("--xla_cpu_use_fusion_emitters=false")
+    # The workers share what they compile, and so does the next run.
+    cache = Path(__file__).parent.parent / ".pytest_cache" / "compiled"
+    jax.config.update("jax_compilation_cache_dir", str(cache))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     # The library must not lean on silent broadcasting between ranks.
     jax.config.update("jax_numpy_rank_promotion", "raise")
     # An accelerator's default would round the operands of the tests' own matmuls.

@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,64 +19,73 @@ from nnlab.training.loop import History, Run, Standing
 _NUDGE = 1e-5  # of the starting parameters: far more than another machine's rounding
 
 
-def save(path: Path, identity: Identity, standing: Standing, stopped_by: str | None) -> None:
-    """Write the run, and the name of a callback that stopped it.
+class Checkpoint:
+    """The file of the run that `identity` describes."""
 
-    `load` opens a single network's file as a model.
-    """
-    plan = standing.job.plan
-    if not writes_for(plan.mesh):
-        return
-    header = {"checkpoint": identity.header | {"window": plan.window, "stopped_by": stopped_by}}
-    tree = {"run": key_bits(standing.run), "history": standing.finished()}
-    if not plan.stacked and "network" in identity.settings:
-        header["network"], tree["params"] = identity.settings["network"], standing.params()
-    files.write(path, header, named_leaves(tree) | identity.arrays)
+    def __init__(self, path: files.AnyPath, identity: Identity) -> None:
+        self._path, self._identity = Path(path), identity
+        self.position = (0, 0)
+        """The epochs and batches that the file has."""
+        self.stopped_by: str | None = None
+        """The name of the callback that stopped the run there, if one did."""
 
+    def save(self, now: Standing, stopped_by: str | None = None) -> None:
+        """Write the run, if it is new and worth going on with.
 
-def restore(
-    path: Path, identity: Identity, fresh: Standing, feed: Feed, epochs: int
-) -> tuple[Standing, str | None]:
-    """What `save` wrote, if `fresh` would have passed through it on its way to `epochs`."""
-    header, arrays = files.read(path)
-    if "checkpoint" not in header:
-        raise ValueError(f"checkpoint {path} is a saved model; name another file")
-    facts = header["checkpoint"]
-    if header["version"] == 1:
-        changed, same_code = identity.compare_version1(facts), False
-    else:
-        changed, same_code = identity.compare(facts, arrays)
-    if not changed and not _has_layout(fresh.run, arrays):
-        changed = ["optimizer, loss or params"]
-    if changed:
-        raise _refusal(path, " and ".join(changed))
+        `load` opens a single network's file as a model.
+        """
+        plan, identity, position = now.job.plan, self._identity, now.run.position
+        is_new = position != self.position or stopped_by not in (None, self.stopped_by)
+        if is_new and writes_for(plan.mesh) and not now.run.diverged.all():
+            own = {"window": plan.window, "stopped_by": stopped_by}
+            header = {"checkpoint": identity.header | own}
+            tree = {"run": key_bits(now.run), "history": now.finished()}
+            if not plan.stacked and "network" in identity.settings:
+                header["network"], tree["params"] = identity.settings["network"], now.params()
+            files.write(self._path, header, named_leaves(tree) | identity.arrays)
+        self.position, self.stopped_by = position, stopped_by
 
-    # The sums of an epoch's metrics, and where it can be entered, depend on its windows.
-    plan = dataclasses.replace(fresh.job.plan, window=facts["window"])
-    plan = dataclasses.replace(plan, epochs_at_once=1) if plan.windows else plan
-    job = fresh.job._replace(plan=plan)
-    run = files.filled(key_bits(fresh.run), arrays, "run.", path)
-    run = placed(jax.tree.map(_like, run, fresh.run), plan.mesh, split=plan.stacked)
-    if run.position > (epochs, 0):
-        raise ValueError(
-            f"checkpoint {path} is past epochs={epochs}, with {run.position[0]} finished; ask for "
-            "more epochs, or name a new file"
+    def restore(self, fresh: Standing, feed: Feed, epochs: int) -> Standing:
+        """The saved run if there is one. `fresh` must pass through it on its way to `epochs`."""
+        if not self._path.exists():
+            return fresh
+        header, arrays = files.read(self._path)
+        if "checkpoint" not in header:
+            raise ValueError(f"checkpoint {self._path} is a saved model; name another file")
+        facts = header["checkpoint"]
+        if header["version"] == 1:
+            changed, same_code = self._identity.compare_version1(facts), False
+        else:
+            changed, same_code = self._identity.compare(facts, arrays)
+        if changed or not _has_layout(fresh.run, arrays):
+            raise self._refusal(" and ".join(changed) or "optimizer or params")
+
+        # The sums of an epoch's metrics, and where it can be entered, depend on its windows.
+        plan = dataclasses.replace(fresh.job.plan, window=facts["window"])
+        plan = dataclasses.replace(plan, epochs_at_once=1) if plan.windows else plan
+        fresh = fresh._replace(job=fresh.job._replace(plan=plan))
+        run = files.filled(key_bits(fresh.run), arrays, "run.", self._path)
+        if np.max(run.epoch + ((run.batch > 0) | run.diverged)) > epochs:
+            raise ValueError(
+                f"checkpoint {self._path} is past epochs={epochs}, with {run.position[0]} "
+                "finished; ask for more epochs, or name a new file"
+            )
+        run = placed(jax.tree.map(_like, run, fresh.run), plan.mesh, split=plan.stacked)
+        history = {name: list(arrays[f"history.{name}"]) for name in fresh.history}
+        saved = Standing(fresh.job, run, history)
+        self.position, self.stopped_by = run.position, facts.get("stopped_by")
+        if same_code:
+            return saved
+        if (again := _replayed(fresh, feed, saved.finished())) is None:
+            raise self._refusal("optimizer, objective or params: its first losses do not repeat")
+        # If every epoch has been done again, none need be taken on trust.
+        return again if again.run.position[0] == run.position[0] else saved
+
+    def _refusal(self, what: str) -> ValueError:
+        return ValueError(
+            f"checkpoint {self._path} is of a run with another {what}; repeat that run's "
+            "arguments, or name a new file"
         )
-    saved = Standing(job, run, {name: list(arrays[f"history.{name}"]) for name in fresh.history})
-    if not same_code:
-        again = _replayed(fresh._replace(job=job), feed, saved.finished())
-        if again is None:
-            raise _refusal(path, "optimizer, objective or params: its first losses do not repeat")
-        if again.run.position[0] == run.position[0]:  # all done again, so none is taken on trust
-            saved = again
-    return saved, facts.get("stopped_by")
-
-
-def _refusal(path: Path, what: str) -> ValueError:
-    return ValueError(
-        f"checkpoint {path} is of a run with another {what}; repeat that run's arguments, or name "
-        "a new file"
-    )
 
 
 def _has_layout(run: Run, arrays: dict[str, np.ndarray]) -> bool:
@@ -86,10 +96,10 @@ def _has_layout(run: Run, arrays: dict[str, np.ndarray]) -> bool:
     }
 
 
-def _like(saved: np.ndarray, fresh: jax.Array) -> jax.Array:
+def _like(saved: np.ndarray, fresh: jax.Array) -> Any:
     if jnp.issubdtype(fresh.dtype, jax.dtypes.prng_key):
         return jax.random.wrap_key_data(jax.device_put(saved), impl=jax.random.key_impl(fresh))
-    return jax.device_put(saved)
+    return saved
 
 
 def _replayed(fresh: Standing, feed: Feed, saved: dict[str, np.ndarray]) -> Standing | None:
@@ -106,7 +116,7 @@ def _replayed(fresh: Standing, feed: Feed, saved: dict[str, np.ndarray]) -> Stan
             lambda p: (np.asarray(p) * (1 + nudge * rng.standard_normal(p.shape))).astype(p.dtype),
             start.state.params,
         )
-        params = placed(jax.device_put(params), job.plan.mesh, split=job.plan.stacked)
+        params = placed(params, job.plan.mesh, split=job.plan.stacked)
         run = dataclasses.replace(start, state=dataclasses.replace(start.state, params=params))
         now = Standing(job, run, {name: [] for name in saved})
         while (done := now.run.position[0]) < epochs and now.run.running.any():

@@ -16,13 +16,14 @@ from nnlab._support.arrays import dtype_of
 from nnlab._support.devices import mesh_of, placed, spans_processes
 from nnlab.io import files
 from nnlab.studies.cross_check import CHECKED_ROWS
-from nnlab.training import checkpoint, loop
+from nnlab.training import loop
+from nnlab.training.checkpoint import Checkpoint
 from nnlab.training.data import Feed, Resident, Streamed, measured, should_stream
 from nnlab.training.identity import Identity
 from nnlab.training.job import Job, Member, make_plan, trace_programs
 from nnlab.training.learner import Learner
 from nnlab.training.loop import Standing
-from nnlab.training.result import GradientCheckError, StopReason, stop_reasons
+from nnlab.training.result import GradientCheckError, StopReason
 from nnlab.training.step import State
 
 Callback: TypeAlias = Callable[[int, Any, dict[str, Any]], Any]
@@ -90,48 +91,42 @@ def train(
     `.result`, and the checkpoint is written first.
     """
     now, feed, validation = _prepared(learner, optimizer, member, state, data, settings)
-    path = None if settings.checkpoint is None else Path(settings.checkpoint)
-    identity = path and Identity(learner, now.job, now.run.state, feed, validation)
-    stopped_by = None
-    if path and identity and path.exists():
-        now, stopped_by = checkpoint.restore(path, identity, now, feed, settings.epochs)
-    saved = now.run.position, stopped_by
-
-    def save() -> None:
-        nonlocal saved
-        is_news = (now.run.position, stopped_by) != saved
-        if path and identity and is_news and set(stop_reasons(now, "epochs")) != {"diverged"}:
-            checkpoint.save(path, identity, now, stopped_by)
-        saved = now.run.position, stopped_by
-
+    file = None
+    if settings.checkpoint is not None:
+        identity = Identity(learner, now.job, now.run.state, feed, validation)
+        file = Checkpoint(settings.checkpoint, identity)
+        now = file.restore(now, feed, settings.epochs)
+    callback = settings.callback
     try:
         with _progress_bar(settings.progress, settings.epochs, now.job.plan.steps) as show:
             _check(learner, now, feed, settings.check_every)
-            # The same callback is asked again: it may have stopped by the metrics, or by the clock.
-            asked = stopped_by is not None and stopped_by == _name(settings.callback)
-            stop = asked and _asks_to_stop(settings.callback, now)
+            # A callback that stopped the run is asked again: it may have gone by the clock.
+            stop = bool(file and file.stopped_by == _name(callback) and _stops(callback, now))
             while not stop and now.run.position[0] < settings.epochs and now.run.running.any():
-                before, stopped_by = now.run.position[0], None
+                before = now.run.position[0]
                 now = loop.advance(now, feed, _epochs_at_once(before, settings))
                 show(*now.run.position, _latest_metrics(now))
                 if (done := now.run.position[0]) > before:
                     _check(learner, now, feed, settings.check_every)
-                    if done - saved[0][0] >= settings.checkpoint_every:
-                        save()
-                    if stop := _asks_to_stop(settings.callback, now):
-                        stopped_by = _name(settings.callback)
-        save()
+                    if file and done - file.position[0] >= settings.checkpoint_every:
+                        file.save(now)
+                    stop = _stops(callback, now)
+        if file:
+            file.save(now, _name(callback) if stop else None)
         return outcome(now, "callback" if stop else "epochs")
     except BaseException as error:
         vars(error)["result"] = outcome(now, _reason_for(error))
-        try:
-            save()
-        except OSError as failure:
-            if str(failure) != str(error):
-                error.add_note(f"The checkpoint was not written either: {failure}")
-        except KeyboardInterrupt:  # a second Ctrl-C gives up the file, but not the result
-            error.add_note("The checkpoint was interrupted, and the earlier one stays.")
+        if file:
+            _save_after(error, file, now)
         raise
+
+
+def _save_after(error: BaseException, file: Checkpoint, now: Standing) -> None:
+    """A full disk or a second Ctrl-C must not take the place of `error`, which has the result."""
+    try:
+        file.save(now)
+    except (OSError, KeyboardInterrupt) as failure:
+        error.add_note(f"The checkpoint was not written: {failure!r}")
 
 
 def _prepared(
@@ -190,7 +185,7 @@ def _latest_metrics(now: Standing) -> dict[str, Any]:
     return {name: value if value.ndim else float(value) for name, value in latest.items()}
 
 
-def _asks_to_stop(callback: Callback | None, now: Standing) -> bool:
+def _stops(callback: Callback | None, now: Standing) -> bool:
     if callback is None:
         return False
     answer = callback(now.run.position[0] - 1, now.latest(), _latest_metrics(now))

@@ -14,9 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnlab._support.devices import constrained
+from nnlab._support.devices import constrained, placed
 from nnlab.tracing.cache import bounded_jit
 from nnlab.tracing.members import for_members, moved
+from nnlab.tracing.programs import Program
 from nnlab.training.data import Feed, Rows, mean, shuffled
 from nnlab.training.job import Job, Member
 from nnlab.training.learner import Metrics
@@ -60,6 +61,11 @@ class Run:
         return np.asarray(self.status) == Status.RUNNING
 
     @property
+    def diverged(self) -> np.ndarray:
+        """On the host: which members blew up."""
+        return np.asarray(self.status) == Status.DIVERGED
+
+    @property
     def position(self) -> tuple[int, int]:
         """On the host: the finished epochs and batches of the members that got furthest."""
         return int(np.asarray(self.epoch).max()), int((np.asarray(self.batch) * self.running).max())
@@ -82,7 +88,7 @@ class Standing(NamedTuple):
         job, state = self.job, self.run.state
         if job.programs.evaluated is None:
             return state.params
-        return _evaluated(job.programs.evaluated, job.member, state, stacked=job.plan.stacked)
+        return _for_each(job.programs.evaluated, (job.member, state), stacked=job.plan.stacked)
 
     def params(self) -> Any:
         """The best epoch's with patience, else the latest."""
@@ -93,8 +99,24 @@ class Standing(NamedTuple):
 
 
 def start(job: Job, state: State, baseline: float) -> Standing:
-    """A run that is about to take its first step from `state`."""
-    return Standing(job, _begin(job, state, baseline), {name: [] for name in _metric_names(job)})
+    """A run that is about to take its first step from `state`.
+
+    The ceiling allows for the baseline too, or any step from a perfect fit would be divergence.
+    """
+    measure = job.programs.measure[len(job.probe[0])]
+    first = _for_each(measure, (job.member, state.params), job.probe, stacked=job.plan.stacked)
+    loss = np.asarray(first["loss"])
+    with np.errstate(over="ignore"):
+        ceiling = BLOW_UP * np.maximum(abs(loss), max(abs(baseline), 1))
+    ceiling = np.minimum(ceiling, np.finfo(loss.dtype).max).astype(loss.dtype)
+    zero: Any = np.zeros(loss.shape, np.int32)
+    best = None
+    if job.validation is not None:
+        best = Best(state.params, zero.astype(loss.dtype) + np.inf, zero - 1)
+    means = dict.fromkeys(_trained_metrics(job), zero.astype(loss.dtype))
+    run = Run(state, zero, zero, zero, means, ceiling, best)
+    history: History = {name: [] for name in _metric_names(job)}
+    return Standing(job, placed(run, job.plan.mesh, job.plan.stacked), history)
 
 
 def advance(now: Standing, feed: Feed, epochs: int) -> Standing:
@@ -111,24 +133,6 @@ def advance(now: Standing, feed: Feed, epochs: int) -> Standing:
     for name, values in history.items():
         values.extend(np.asarray(log[name])[: run.position[0] - epoch])
     return Standing(job, run, history)
-
-
-@bounded_jit
-def _begin(job: Job, state: State, baseline: jax.Array) -> Run:
-    """The ceiling allows for the baseline, or any step from a perfect fit would be divergence."""
-
-    def one(member: Member, state: State) -> Run:
-        loss = _probed(job._replace(member=member), state)
-        scale = jnp.maximum(jnp.maximum(abs(loss), abs(baseline).astype(loss.dtype)), 1)
-        ceiling = jnp.minimum(BLOW_UP * scale, jnp.finfo(scale.dtype).max)
-        zero, best = jnp.zeros((), jnp.int32), None
-        if job.validation is not None:
-            best = Best(state.params, jnp.full((), jnp.inf, scale.dtype), zero - 1)
-        means = dict.fromkeys(_trained_metrics(job), jnp.zeros_like(ceiling))
-        return Run(state, zero, zero, zero, means, ceiling, best)
-
-    run = for_members(one, 0 if job.plan.stacked else None)(job.member, state)
-    return constrained(run, job.plan.mesh, job.plan.stacked)
 
 
 def _metric_names(job: Job) -> list[str]:
@@ -174,8 +178,8 @@ def run_epochs(job: Job, data: Rows, run: Run, count: Any) -> tuple[Run, Metrics
 
 
 @bounded_jit
-def _evaluated(program: Any, member: Member, state: State, *, stacked: bool) -> Any:
-    return for_members(program, 0 if stacked else None)(member, state)
+def _for_each(program: Program, own: tuple[Any, ...], *shared: Any, stacked: bool) -> Any:
+    return for_members(lambda own: program(own, shared), 0 if stacked else None)(own)
 
 
 def _trained_metrics(job: Job) -> Metrics:
@@ -250,15 +254,12 @@ def _if_sound(job: Job, run: Run, before: Run) -> Run:
 
     A batch's loss comes before its update, so the probe is what sees the latest one.
     """
-    running, bounded = before.status == Status.RUNNING.value, _probed(job, run.state) <= run.ceiling
+    probe = job.programs.measure[len(job.probe[0])](job.member, run.state.params, job.probe)
+    running, bounded = before.status == Status.RUNNING.value, probe["loss"] <= run.ceiling
     finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((run.state.params, run.means))]
     sound = functools.reduce(jnp.logical_and, finite, running & bounded)
     status = jnp.where(running, Status.DIVERGED.value, before.status)
     return _select(job, sound, run, dataclasses.replace(before, status=status))
-
-
-def _probed(job: Job, state: State) -> jax.Array:
-    return job.programs.measure[len(job.probe[0])](job.member, state.params, job.probe)["loss"]
 
 
 def _select(job: Job, condition: jax.Array, if_true: Any, if_false: Any) -> Any:

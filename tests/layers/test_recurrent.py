@@ -18,9 +18,10 @@ def test_stacked_rnns_follow_the_recurrence_and_autodiff(steps, x64):
         low = np.tanh(x[:, t] @ first["w"] + low @ first["u"] + first["b"])
         high = np.tanh(low @ second["w"] + high @ second["u"])
     squares = sum((own[k] ** 2).sum() for own in (first, second) for k in "wu")
-    trace = objective.trace(params, x, y)
+    run = jax.jit(objective.trace, static_argnames="method")
+    trace = run(params, x, y)
     assert_close(trace.value, ((high - y) ** 2).sum() / 12 + 0.1 * squares, 1e-13)
-    assert_close(trace, objective.trace(params, x, y, method="autodiff"), 1e-12)
+    assert_close(trace, run(params, x, y, method="autodiff"), 1e-12)
 
 
 def test_it_learns_to_remember_the_first_step(key):

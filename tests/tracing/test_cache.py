@@ -33,7 +33,9 @@ def test_new_shapes_leave_the_memory_maps_level(monkeypatch):
     def maps_after(widths):
         for width, place in zip(widths, (np.asarray, jax.device_put), strict=True):
             objective = nnlab.Objective(nnlab.mlp((width, 2)), nnlab.SoftmaxCrossEntropy())
-            params = jax.tree.map(lambda s: place(np.ones(s.shape, "f4")), objective.net.shapes)
+            params = {
+                "dense1": {"w": place(np.ones((width, 2), "f4")), "b": place(np.ones(2, "f4"))}
+            }
             data = place(np.ones((width, width), "f4")), place(np.zeros(width, "u1"))
             nnlab.fit(objective, params, data, optimizer=optax.sgd(0.1), epochs=0)
             nnlab.evaluate(objective, params, data)

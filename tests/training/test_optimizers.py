@@ -30,11 +30,11 @@ def optax_broadcasts():
 
 
 def loss(params, x=X, y=Y):
-    w, b = params["dense1"]["w"], params["dense1"]["b"]
+    w, b = params["dense1"]["w"], params["dense1"].get("b", 0)
     return 0.5 * ((x @ w + b - y) ** 2).sum(-1).mean() + 0.01 * (w**2).sum()
 
 
-def by_the_docs(optimizer, takes="", gradient=jax.grad(loss)):  # noqa: B008
+def by_the_docs(optimizer, takes="", gradient=jax.grad(loss), start=START):  # noqa: B008
     def step(params, state):
         grads = gradient(params)
         offered = {"value": loss(params), "grad": grads, "value_fn": loss, "obj_fn": loss}
@@ -49,7 +49,7 @@ def by_the_docs(optimizer, takes="", gradient=jax.grad(loss)):  # noqa: B008
             0, STEPS, lambda _, now: step(*now), (params, optimizer.init(params))
         )
 
-    return run(START)
+    return run(start)
 
 
 def fit(optimizer, objective=OBJECTIVE, start=START, **options):
@@ -111,9 +111,13 @@ def test_the_search_finds_the_optimisers():
 @pytest.mark.parametrize("name", CASES)
 def test_it_trains_as_its_docs_say(name):
     build, takes = CASES[name]
-    expected, _ = by_the_docs(build(), takes)
+    objective, start = OBJECTIVE, START
+    if name not in SPECIAL:  # one array is half the compilation
+        objective = dataclasses.replace(OBJECTIVE, net=nnlab.mlp((4, 4), bias=False))
+        start = {"dense1": {"w": START["dense1"]["w"]}}
+    expected, _ = by_the_docs(build(), takes, start=start)
     assert (expected["dense1"]["w"] != START["dense1"]["w"]).any()
-    assert_close(fit(build()).params, expected, 1e-4)
+    assert_close(fit(build(), objective, start).params, expected, 1e-4)
 
 
 @pytest.mark.parametrize("method", ["backprop", "autodiff"])

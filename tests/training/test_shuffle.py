@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,6 +8,7 @@ import pytest
 from nnlab.training import data
 
 
+@functools.partial(jax.jit, static_argnums=2)
 def shuffled(key, positions, rows, start=0):
     return data.shuffled(data.shuffle_seed(key), jnp.asarray(start), positions, rows)
 
