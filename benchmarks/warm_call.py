@@ -4,6 +4,7 @@ python benchmarks/warm_call.py            the time of a warm call
 python benchmarks/warm_call.py growth     memory and memory maps over 1,000 calls (Linux)
 """
 
+import dataclasses
 import sys
 import time
 from pathlib import Path
@@ -19,6 +20,13 @@ OBJECTIVE = nnlab.Objective(NET, nnlab.SoftmaxCrossEntropy(), nnlab.L2(1e-4))
 X, Y = nnlab.datasets.digits().train
 
 
+class Own(nnlab.ReLU):
+    """Any class of a user's is traced on every call."""
+
+
+OWN = dataclasses.replace(OBJECTIVE, net=nnlab.mlp((64, 32, 10), activation=Own()))
+
+
 def milliseconds(call, repeats):
     times = []
     for _ in range(1 + repeats):
@@ -28,10 +36,20 @@ def milliseconds(call, repeats):
     return 1e3 * np.median(times[1:])
 
 
-def fit(params, rows=64, rate=None, adam=optax.adam(1e-3), train=nnlab.fit, **options):  # noqa: B008
-    optimizer = adam if rate is None else optax.adam(rate)
+ADAM = optax.adam(1e-3)
+
+
+def fit(
+    params,
+    rows=64,
+    rate=None,
+    train=nnlab.fit,
+    objective=OBJECTIVE,
+    **options,
+):
+    optimizer = ADAM if rate is None else optax.adam(rate)
     data = X[:rows], Y[:rows]
-    return train(OBJECTIVE, params, data, optimizer=optimizer, epochs=1, **options).params
+    return train(objective, params, data, optimizer=optimizer, epochs=1, **options).params
 
 
 def warm(params):
@@ -41,6 +59,7 @@ def warm(params):
         "fit, with a short last batch and validation": lambda: fit(
             params, 70, validation=(X[:50], Y[:50])
         ),
+        "fit, with an activation of one's own": lambda: fit(params, objective=OWN),
         "fit_many, 4 members": lambda: fit(stack, train=nnlab.fit_many),
         "evaluate": lambda: nnlab.evaluate(OBJECTIVE, params, (X[:64], Y[:64])),
         "per_example_grad_norms": lambda: OBJECTIVE.per_example_grad_norms(params, X[:64], Y[:64]),

@@ -36,7 +36,7 @@ def sharding(mesh: Mesh, split: bool) -> NamedSharding:
 def placed(tree: Any, mesh: Mesh | None, split: bool = False) -> Any:
     """`tree` on the mesh, if any. Every process must pass the same values, which JAX verifies."""
     if mesh is None:
-        return jax.device_put(tree)
+        return tree
 
     def place(leaf: Any) -> jax.Array:
         if not spans_processes(mesh) or not getattr(leaf, "is_fully_addressable", True):

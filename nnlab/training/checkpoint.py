@@ -2,7 +2,6 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -96,10 +95,10 @@ def _has_layout(run: Run, arrays: dict[str, np.ndarray]) -> bool:
     }
 
 
-def _like(saved: np.ndarray, fresh: jax.Array) -> Any:
+def _like(saved: np.ndarray, fresh: jax.Array) -> jax.Array:
     if jnp.issubdtype(fresh.dtype, jax.dtypes.prng_key):
         return jax.random.wrap_key_data(jax.device_put(saved), impl=jax.random.key_impl(fresh))
-    return saved
+    return jax.device_put(saved)
 
 
 def _replayed(fresh: Standing, feed: Feed, saved: dict[str, np.ndarray]) -> Standing | None:
@@ -116,7 +115,7 @@ def _replayed(fresh: Standing, feed: Feed, saved: dict[str, np.ndarray]) -> Stan
             lambda p: (np.asarray(p) * (1 + nudge * rng.standard_normal(p.shape))).astype(p.dtype),
             start.state.params,
         )
-        params = placed(params, job.plan.mesh, split=job.plan.stacked)
+        params = placed(jax.device_put(params), job.plan.mesh, split=job.plan.stacked)
         run = dataclasses.replace(start, state=dataclasses.replace(start.state, params=params))
         now = Standing(job, run, {name: [] for name in saved})
         while (done := now.run.position[0]) < epochs and now.run.running.any():

@@ -71,7 +71,7 @@ class Resident:
         """These rows, on every device."""
         arrays = tuple(map(on_host, self.rows.arrays))
         if all(isinstance(array, np.ndarray) for array in arrays):  # which compiles nothing
-            return placed(tuple(array[rows] for array in arrays), self.mesh)
+            return placed(tuple(jax.device_put(array[rows]) for array in arrays), self.mesh)
         return _take(self.rows, rows.astype(np.int32), mesh=self.mesh)
 
     def blocks(self) -> Iterator[Rows]:
