@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import jax
 
 from nnlab._support.arrays import Params, Shape
-from nnlab.gradcheck.check_grad import GradReport, check_grad
+from nnlab.gradcheck.check_grad import check_grad
+from nnlab.gradcheck.judge import GradReport
 from nnlab.gradcheck.report import Report
 from nnlab.layers.base import Layer
 from nnlab.networks.objective import Objective

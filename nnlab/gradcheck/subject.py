@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnlab._support.arrays import is_traced
+from nnlab.gradcheck.leaves import Parameters, is_float, real_outputs
 from nnlab.gradcheck.probes import Probes, away_from_zero, norm
 from nnlab.tracing.bare import BareProgram
 from nnlab.tracing.precision import full_precision
@@ -34,11 +34,6 @@ def floor_for(precision: Any, narrow_constants: bool) -> float:
 def as_float64(arrays: Sequence[Any]) -> list[np.ndarray]:
     """The arrays on the host, in float64."""
     return [np.asarray(array, np.float64) for array in arrays]
-
-
-def is_float(leaf: Any) -> bool:
-    """Whether a leaf has a gradient."""
-    return isinstance(leaf, float) or jnp.issubdtype(getattr(leaf, "dtype", int), jnp.floating)
 
 
 def probes_for(
@@ -73,17 +68,12 @@ class Subject:
         callers_x64: bool,
         widen: bool,
     ) -> None:
-        self._tree: Any
-        with_paths, self._tree = jax.tree.flatten_with_path(params)
-        self._all = [leaf for _, leaf in with_paths]
-        self._where = [i for i, leaf in enumerate(self._all) if is_float(leaf) and np.size(leaf)]
-        _refuse_unfit(self._all, self._where)
+        self._parameters = parameters = Parameters(params)
         self._f, self._grad, self._callers_x64 = f, grad, callers_x64
-        self.names = [jax.tree_util.keystr(with_paths[i][0]) for i in self._where]
-        self.point = as_float64([self._all[i] for i in self._where])
-        self.given = [np.asarray(self._all[i]).dtype for i in self._where]
+        self.names, self.point = parameters.names, as_float64(parameters.values)
+        self.given = [leaf.dtype for leaf in parameters.values]
         self._dtypes = [np.dtype(np.float64) if widen else dtype for dtype in self.given]
-        self._on_device = any(isinstance(leaf, jax.Array) for leaf in self._all)
+        self._on_device = parameters.on_device
 
         self.program: BareProgram | None = None
         self._gradient_program: BareProgram | None = None
@@ -195,10 +185,6 @@ class Subject:
         pairs = zip(self.weights, self._output_dtypes, strict=True)
         return [np.asarray(scale * weight, dtype) for weight, dtype in pairs]
 
-    def _params(self, arguments: Sequence[Any]) -> Any:
-        replaced = dict(zip(self._where, arguments, strict=True))
-        return self._tree.unflatten(replaced.get(i, leaf) for i, leaf in enumerate(self._all))
-
     def _returns_jax(self) -> bool:
         try:
             outputs = self._outputs(self._arguments(self.point))
@@ -207,9 +193,7 @@ class Subject:
         return any(isinstance(output, jax.Array) for output in outputs)
 
     def _outputs(self, arguments: Sequence[Any]) -> list[Any]:
-        leaves = jax.tree.leaves(self._f(self._params(arguments)))
-        parts = ((y.real, y.imag) if np.iscomplexobj(y) else (y,) for y in leaves)
-        return [part for pair in parts for part in pair if is_float(part)]
+        return real_outputs(self._f(self._parameters.rebuilt(arguments)))
 
     def _call(self, arguments: Sequence[Any]) -> list[Any]:
         return (self.program or self._outputs)(list(arguments))
@@ -224,7 +208,9 @@ class Subject:
         if self._grad is not None:
             # f runs first, since a hand-written backward pass may read what it left behind.
             outputs = self._outputs([a.copy() for a in arguments])
-            return outputs, self._leaves_of(self._grad(self._params(arguments)))
+            return outputs, self._parameters.of_gradient(
+                self._grad(self._parameters.rebuilt(arguments))
+            )
         try:
             outputs, pull_back = jax.vjp(self._outputs, arguments)
         except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
@@ -233,16 +219,6 @@ class Subject:
             ) from error
         pairs = zip(cotangents, outputs, strict=True)
         return outputs, pull_back([jnp.asarray(delta, y.dtype) for delta, y in pairs])[0]
-
-    def _leaves_of(self, found: Any) -> list[Any]:
-        try:
-            leaves = self._tree.flatten_up_to(found)
-        except ValueError as error:
-            raise ValueError(
-                f"grad must return the structure of params, {self._tree}, but it returned "
-                f"{jax.tree.structure(found)}"
-            ) from error
-        return [leaves[i] for i in self._where]
 
     def _contracted(self, found: list[np.ndarray]) -> list[np.ndarray]:
         """For an array-valued f, a user's `grad` gives the Jacobian or the gradient of the sum."""
@@ -276,15 +252,6 @@ def examined(
             subject = Subject(f, params, grad, callers_x64, widen=False)
             gradient = subject.gradient()
         yield subject, gradient
-
-
-def _refuse_unfit(leaves: Sequence[Any], floats: Sequence[int]) -> None:
-    if any(map(is_traced, leaves)):
-        raise ValueError("params is traced; call the check outside jit, vmap and grad")
-    if any(np.iscomplexobj(leaf) for leaf in leaves):
-        raise ValueError("params has a complex leaf; pass its real and imaginary parts as two")
-    if not floats:
-        raise ValueError("params has no floating-point leaf to check; write 1.0 for 1")
 
 
 def pinned_notes(precision: Any) -> list[str]:
