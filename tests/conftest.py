@@ -9,6 +9,7 @@ import pytest
 
 import nnlab
 from nnlab.datasets import downloaded
+from nnlab.tracing import cache
 
 # On a GPU, the workers and subprocesses share its memory, and some tests compare bits.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -26,9 +27,10 @@ if not os.environ.get("NNLAB_TEST_DEFAULTS"):  # see test_defaults.py
     ]
     if jax.__version_info__ < (0, 11):
         flags.append("--xla_cpu_use_fusion_emitters=false")
+    cache._compiled._capacity *= 4  # far-apart tests share programs
     # The workers share what they compile, and so does the next run.
-    cache = Path(__file__).parent.parent / ".pytest_cache" / "compiled"
-    jax.config.update("jax_compilation_cache_dir", str(cache))
+    folder = Path(__file__).parent.parent / ".pytest_cache" / "compiled"
+    jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_traceback_in_locations_limit", 0)
     # The library must not lean on silent broadcasting between ranks.

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import gc
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -14,6 +15,7 @@ from nnlab.tracing.jaxprs import equations
 # Linux process dies at 65,530 maps. A small network's training loop has about 800 equations.
 _CAPACITY = 32_000
 _LEAST_SIZE = 250
+_SWEEP_AFTER = 256  # dropped programs
 _ALWAYS_KEPT = 8  # the latest programs, however large: one run needs a few
 
 
@@ -22,6 +24,7 @@ class Recent:
 
     def __init__(self, capacity: int) -> None:
         self._capacity, self._lock = capacity, threading.Lock()
+        self.dropped = 0
         self._entries = collections.OrderedDict[Hashable, tuple[Any, int]]()
 
     def get(self, key: Hashable, make: Callable[[], tuple[Any, int]]) -> Any:
@@ -36,6 +39,7 @@ class Recent:
             total = sum(size for _, size in self._entries.values())
             while total > self._capacity and len(self._entries) > _ALWAYS_KEPT:
                 total -= self._entries.popitem(last=False)[1][1]
+                self.dropped += 1
         return entry[0]
 
 
@@ -64,7 +68,21 @@ def _new(function: Any, static: Any, tree: Any, leaves: list[Any]) -> tuple[Any,
     def flat(*leaves: Any) -> Any:
         return function(*tree.unflatten(leaves), **static)
 
+    if _compiled.dropped >= _SWEEP_AFTER:
+        _compiled.dropped = 0
+        _forget_traces()
     flat.__name__ = function.__name__
     jitted = jax.jit(flat)
     size = sum(1 for _ in equations(jitted.trace(*leaves).jaxpr.jaxpr))
     return jitted, max(size, _LEAST_SIZE)
+
+
+def _forget_traces() -> None:
+    """JAX keeps its trace of each of its own functions for every shape, without limit.
+
+    `jax.clear_caches` would also throw away what users have compiled.
+    """
+    jitted = type(jax.jit(_forget_traces))
+    for function in [each for each in gc.get_objects() if type(each) is jitted]:
+        if str(getattr(function, "__module__", "")).startswith("jax."):
+            function.clear_cache()

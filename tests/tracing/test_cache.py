@@ -1,4 +1,5 @@
 import gc
+import weakref
 from pathlib import Path
 
 import jax
@@ -95,3 +96,22 @@ def test_only_the_libraries_own_code_has_a_signature():
     assert of(schedule) not in (before, None)
     assert sealed.signature(nnlab.mlp((2, 3), "relu").forward) is not None
     assert sealed.signature(nnlab.mlp((2, 3, 2), type("Own", (nnlab.ReLU,), {})()).forward) is None
+
+
+def test_jaxs_traces_of_old_shapes_go_and_users_compilations_stay(monkeypatch, compilations):
+    own, x = jax.jit(lambda x: jnp.cumprod(x)), np.ones(77, "f4")
+    own(x)
+    # Asking JAX to clear its functions would make the other tests compile them all again.
+    monkeypatch.setattr(cache.gc, "get_objects", lambda: [own, jnp.cumprod])
+    trace = weakref.ref(
+        jax.make_jaxpr(lambda x: jnp.cumprod(x))(np.ones(78, "f4")).eqns[0].params["jaxpr"]
+    )
+    gc.collect()
+    assert trace() is not None
+    monkeypatch.setattr(cache._compiled, "dropped", cache._SWEEP_AFTER)
+    cache.bounded_jit(lambda x: x)(x)
+    gc.collect()
+    assert trace() is None
+    with compilations() as seen:
+        own(x)
+    assert seen == []
