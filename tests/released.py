@@ -44,6 +44,7 @@ TABLES = {
     "pca": "--model pca --drop kind",
 }
 RUNS = ("fit", "fit_many", "series", "long_epochs")
+SCHEDULE_FREE = {"optimizer": optax.contrib.schedule_free_sgd(0.1)}
 
 
 def waves(*shape):
@@ -99,6 +100,8 @@ def _write(folder):
         expected[f"{run}.params"] = whole.params["dense1"]["w"]
         if run != "long_epochs":
             train(run, 3, checkpoint=folder / f"checkpoint_{run}.safetensors")
+
+    train("fit", 3, checkpoint=folder / "checkpoint_schedule_free.safetensors", **SCHEDULE_FREE)
 
     # Ctrl-C as the second epoch's last compiled call begins.
     loop, calls = nnlab.training.loop, iter([False, True])

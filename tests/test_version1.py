@@ -62,3 +62,11 @@ def test_a_checkpoint_resumes(run, tmp_path, monkeypatch):
     assert seen == list(range(1 if run == "long_epochs" else 3, 6))
     assert_close(result.params["dense1"]["w"], EXPECTED[f"{run}.params"], 1e-3)
     assert_close(result.history["loss"], EXPECTED[f"{run}.loss"], 1e-4)
+
+
+def test_a_schedule_free_run_is_validated_anew(tmp_path, monkeypatch):
+    monkeypatch.setattr(job, "_MAX_EPOCHS", 2)
+    path = shutil.copy(FOLDER / "checkpoint_schedule_free.safetensors", tmp_path)
+    resumed = released.train("fit", 4, checkpoint=path, resume=True, **released.SCHEDULE_FREE)
+    whole = released.train("fit", 4, **released.SCHEDULE_FREE)
+    assert_same_bits((resumed.params, resumed.history), (whole.params, whole.history))

@@ -1,5 +1,6 @@
 """Network + loss + penalty. The one place that divides by N and chooses the method."""
 
+import contextlib
 import dataclasses
 import functools
 from collections import OrderedDict
@@ -67,6 +68,9 @@ class Objective:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         arguments.not_overridden(cls, Objective, _SEALED, _INSTEAD)
+        if cls is not Objective:
+            with contextlib.suppress(ValueError):  # it is registered already
+                jax.tree_util.register_pytree_node_class(cls)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:

@@ -82,7 +82,7 @@ def _forget_traces() -> None:
 
     `jax.clear_caches` would also throw away what users have compiled.
     """
-    jitted = type(jax.jit(_forget_traces))
+    jitted: Any = type(jax.jit(_forget_traces))
     for function in [each for each in gc.get_objects() if type(each) is jitted]:
         if str(getattr(function, "__module__", "")).startswith("jax."):
             function.clear_cache()

@@ -61,7 +61,11 @@ def _comparable(value: Any, open_numbers: bool) -> Hashable:
         return tuple(_comparable(item, open_numbers) for item in value)
     if not isinstance(value, _PROGRAM):
         return value if isinstance(value, Hashable) else id(value)
-    consts = tuple(map(id, getattr(value, "consts", ())))
+    # A NumPy array may have been changed in place.
+    consts = tuple(
+        (id(const), isinstance(const, np.ndarray) and hashlib.sha256(const.tobytes()).digest())
+        for const in getattr(value, "consts", ())
+    )
     return consts, fingerprint(_opened(value), open_numbers)
 
 

@@ -1,14 +1,17 @@
 """Taking a jaxpr's numbers out, so that one compilation serves every learning rate."""
 
 import functools
+import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params, primitives
 
 from nnlab.tracing.jaxprs import bind, interpreted
+
+_JAX = os.path.dirname(jax.__file__) + os.sep
 
 
 def is_open(atom: Any, eqn: JaxprEqn | None) -> bool:
@@ -16,10 +19,8 @@ def is_open(atom: Any, eqn: JaxprEqn | None) -> bool:
 
     An exponent stays, since the compiler turns a known one into roots and products.
     """
-    if not isinstance(atom, Literal) or np.ndim(atom.val):
-        return False
     is_exponent = eqn is not None and eqn.primitive is primitives.pow_p and atom is eqn.invars[1]
-    return not is_exponent and getattr(atom.aval, "dtype", np.dtype("O")).kind in "fiu"
+    return _is_number(atom) and not is_exponent
 
 
 def bodies(eqn: JaxprEqn) -> Sequence[Any]:
@@ -43,6 +44,27 @@ def run(jaxpr: Jaxpr, numbers: dict[str, jax.Array], inputs: Sequence[Any]) -> l
     vectors = {dtype: iter(jax.numpy.unstack(vector)) for dtype, vector in numbers.items()}
     values = [next(vectors[literal.aval.dtype.name]) for literal in _literals(jaxpr)]
     return _run(jaxpr, values, *inputs)
+
+
+def given(jaxpr: Jaxpr, numbers: dict[str, Any]) -> Iterator[float]:
+    """The numbers with which `run` computes, at any depth but inside JAX's own functions."""
+    vectors = {dtype: iter(np.asarray(vector)) for dtype, vector in numbers.items()}
+    own = {id(atom): next(vectors[atom.aval.dtype.name]) for atom in _literals(jaxpr)}
+
+    def inside(jaxpr: Jaxpr) -> Iterator[float]:
+        for eqn in jaxpr.eqns:
+            yield from (float(own.get(id(a), a.val)) for a in eqn.invars if _is_number(a))
+            for inner in jaxprs_in_params(eqn.params):
+                is_jaxs = (inner.debug_info.func_filename or "").startswith(_JAX)
+                if not (is_jaxs and eqn.primitive is primitives.jit_p):
+                    yield from inside(inner)
+
+    return inside(jaxpr)
+
+
+def _is_number(atom: Any) -> TypeGuard[Literal]:
+    is_scalar = isinstance(atom, Literal) and not np.ndim(atom.val)
+    return is_scalar and getattr(atom.aval, "dtype", np.dtype("O")).kind in "fiu"
 
 
 def _literals(jaxpr: Jaxpr) -> Iterator[Any]:

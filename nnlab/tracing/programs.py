@@ -66,6 +66,13 @@ class Program:
         own = (number for _, vector in sorted(self.numbers.items()) for number in np.array(vector))
         return digest, [*fixed, *own, *self.consts]
 
+    def given_numbers(self) -> list[float]:
+        """Its numbers in their order, other than those inside JAX's own functions."""
+        scalars = (
+            c for c in self.consts if np.ndim(c) == 0 and jax.numpy.issubdtype(c.dtype, np.number)
+        )
+        return [*numbers.given(self.code.jaxpr, self.numbers), *map(float, scalars)]
+
 
 def traced(function: Callable[..., Any], *args: Any, open_numbers: bool = False) -> Program:
     """`function` as it is now, for arguments with the shapes and dtypes of `args`.

@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from nnlab._support.devices import placed, writes_for
 from nnlab.io import files
 from nnlab.training import loop
 from nnlab.training.data import Feed
-from nnlab.training.identity import Identity
+from nnlab.training.identity import Identity, Match
 from nnlab.training.loop import History, Run, Standing
 
 _NUDGE = 1e-5  # of the starting parameters: far more than another machine's rounding
@@ -41,7 +42,11 @@ class Checkpoint:
             tree = {"run": key_bits(now.run), "history": now.finished()}
             if not plan.stacked and "network" in identity.settings:
                 header["network"], tree["params"] = identity.settings["network"], now.params()
-            files.write(self._path, header, named_leaves(tree) | identity.arrays)
+            files.write(
+                self._path,
+                header,
+                self._resized(named_leaves(tree), identity.members) | identity.arrays,
+            )
         self.position, self.stopped_by = position, stopped_by
 
     def restore(self, fresh: Standing, feed: Feed, epochs: int) -> Standing:
@@ -53,9 +58,11 @@ class Checkpoint:
             raise ValueError(f"checkpoint {self._path} is a saved model; name another file")
         facts = header["checkpoint"]
         if header["version"] == 1:
-            changed, same_code = self._identity.compare_version1(facts), False
+            changed, match = self._identity.compare_version1(facts), Match.UNKNOWN_CODE
         else:
-            changed, same_code = self._identity.compare(facts, arrays)
+            changed, match = self._identity.compare(facts, arrays)
+        if not changed:
+            arrays = self._resized(arrays, np.size(fresh.run.epoch))
         if changed or not _has_layout(fresh.run, arrays):
             raise self._refusal(" and ".join(changed) or "optimizer or params")
 
@@ -73,12 +80,28 @@ class Checkpoint:
         history = {name: list(arrays[f"history.{name}"]) for name in fresh.history}
         saved = Standing(fresh.job, run, history)
         self.position, self.stopped_by = run.position, facts.get("stopped_by")
-        if same_code:
+        if match is Match.EXACT:
             return saved
-        if (again := _replayed(fresh, feed, saved.finished())) is None:
-            raise self._refusal("optimizer, objective or params: its first losses do not repeat")
+        # Format 1 validated a schedule-free run on the wrong parameters, so it is made again.
+        is_outdated = header["version"] == 1 and bool(run.best and fresh.job.programs.evaluated)
+        names = ["loss"] if run.best is None or is_outdated else ["loss", "val_loss"]
+        losses = {name: saved.finished()[name] for name in names}
+        if (again := _replayed(fresh, feed, losses)) is None:
+            raise self._refusal("optimizer, objective, data or params: its losses do not repeat")
         # If every epoch has been done again, none need be taken on trust.
-        return again if again.run.position[0] == run.position[0] else saved
+        is_done_again = match is Match.UNKNOWN_CODE and again.run.position[0] == run.position[0]
+        return again if is_done_again or is_outdated else saved
+
+    def _resized(self, arrays: dict[str, Any], size: int | None) -> dict[str, Any]:
+        """A stack's arrays for so many members: its own, then copies that fill the devices."""
+        if self._identity.members is None or size is None:
+            return arrays
+        chosen = np.arange(size) % self._identity.members
+        axes = {name: {"run": 0, "history": 1}.get(name.partition(".")[0]) for name in arrays}
+        return {
+            name: array if axes[name] is None else np.asarray(array).take(chosen, axes[name])
+            for name, array in arrays.items()
+        }
 
     def _refusal(self, what: str) -> ValueError:
         return ValueError(
@@ -117,15 +140,14 @@ def _replayed(fresh: Standing, feed: Feed, saved: dict[str, np.ndarray]) -> Stan
         )
         params = placed(jax.device_put(params), job.plan.mesh, split=job.plan.stacked)
         run = dataclasses.replace(start, state=dataclasses.replace(start.state, params=params))
-        now = Standing(job, run, {name: [] for name in saved})
+        now = Standing(job, run, {name: [] for name in fresh.history})
         while (done := now.run.position[0]) < epochs and now.run.running.any():
             now = loop.advance(now, feed, epochs - done)
         return now
 
     def losses(history: History) -> np.ndarray:
         """NaN where a run has stopped."""
-        names = [name for name in ("loss", "val_loss") if name in history]
-        found = np.stack([history[name][:epochs] for name in names], 1)
+        found = np.stack([history[name][:epochs] for name in saved], 1)
         return np.concatenate([found, np.full((epochs - len(found), *found.shape[1:]), np.nan)])
 
     again, *nudged = map(trained, (0, _NUDGE, -_NUDGE))

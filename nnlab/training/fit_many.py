@@ -82,7 +82,7 @@ def fit_many(
     if padded > count:
         member, state = _cycled((member, state), count=padded)
     outcome = functools.partial(_results, objective, count)
-    return train(learner, optimizer, member, state, data, settings, outcome)
+    return train(learner, optimizer, member, state, data, settings, outcome, count)
 
 
 def _count_members(params: Params) -> int:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
@@ -84,8 +83,9 @@ def train(
     data: tuple[Any, ...],
     settings: Settings,
     outcome: Callable[[Standing, StopReason], _Outcome],
+    members: int | None = None,
 ) -> _Outcome:
-    """Train one run, or a stack of them if `member` has a leading axis.
+    """Train one run, or a stack of `members` and of copies after them, on the leading axis.
 
     Returns outcome(where it stands, why it ended). Whatever exception ends the run carries that as
     `.result`, and the checkpoint is written first.
@@ -93,7 +93,8 @@ def train(
     now, feed, validation = _prepared(learner, optimizer, member, state, data, settings)
     file = None
     if settings.checkpoint is not None:
-        identity = Identity(learner, now.job, now.run.state, feed, validation)
+        feeds = {"data": feed, "validation": validation}
+        identity = Identity(learner, now.job, now.run.state, feeds, members)
         file = Checkpoint(settings.checkpoint, identity)
         now = file.restore(now, feed, settings.epochs)
     callback = settings.callback
@@ -125,7 +126,7 @@ def _save_after(error: BaseException, file: Checkpoint, now: Standing) -> None:
     """A full disk or a second Ctrl-C must not take the place of `error`, which has the result."""
     try:
         file.save(now)
-    except (OSError, KeyboardInterrupt) as failure:
+    except (Exception, KeyboardInterrupt) as failure:
         error.add_note(f"The checkpoint was not written: {failure!r}")
 
 
@@ -197,9 +198,9 @@ def _stops(callback: Callback | None, now: Standing) -> bool:
 def _name(callback: Any) -> str:
     """Enough to tell one callback from another in a later process. Lambdas share a name."""
     callback = getattr(callback, "__wrapped__", callback)
-    code = getattr(getattr(callback, "__code__", None), "co_code", b"")
-    name = getattr(callback, "__qualname__", type(callback).__qualname__)
-    return f"{name} {hashlib.sha256(code).hexdigest()[:8]}"
+    code = getattr(callback, "__code__", None)
+    words = sorted({*code.co_names, *code.co_varnames, *code.co_freevars}) if code else []
+    return " ".join([getattr(callback, "__qualname__", type(callback).__qualname__), *words])
 
 
 def _check(learner: Learner, now: Standing, feed: Feed, every: int | None) -> None:

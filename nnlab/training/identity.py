@@ -5,12 +5,14 @@ by sketches, which are compared to a tolerance. Code is known by a digest of its
 and by the numbers in it.
 """
 
+import enum
 import functools
 import hashlib
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,9 +27,10 @@ from nnlab.training.job import Job
 from nnlab.training.learner import Batch, Learner
 from nnlab.training.step import State
 
-_BLOCK_ROWS = 1024  # a sketch has three numbers for each column of so many rows
+_BLOCK_ROWS = 1024  # a sketch has four numbers for each column of so many rows
 _READ_ELEMENTS = 1 << 22
-_ROUNDING = 1e-5  # of a column's norm
+_DIGITS = 32  # units in the last place by which another machine may differ
+_ROUNDING = 1e-5  # of a column's spread, for what cancellation magnifies
 _START_ROUNDING = 1e-4  # an orthogonal initialiser's QR magnifies it
 _CODE = {
     "objective code": "objective (the code of a layer, the loss or a penalty, or a number in it)",
@@ -35,15 +38,29 @@ _CODE = {
 }
 
 
+class Match(enum.Enum):
+    """How surely a saved run in which no difference shows is this one."""
+
+    EXACT = enum.auto()
+    TO_ROUNDING = enum.auto()  # the same code, and inputs that differ in their last digits at most
+    UNKNOWN_CODE = enum.auto()  # other software traces the same code to other operations
+
+
 class Identity:
-    """All that decides a run's result, but for its length."""
+    """All that decides a run's result, but for its length.
+
+    Of a stack, only the first `members` count. The rest are copies that fill the devices.
+    """
 
     def __init__(
-        self, learner: Learner, job: Job, start: State, data: Feed, validation: Feed | None
+        self, learner: Learner, job: Job, start: State, feeds: dict[str, Any], members: int | None
     ) -> None:
-        plan, member, programs = job.plan, job.member, job.programs
-        self._member, self._start = member, start
-        self._feeds = {"data": data, "validation": validation}
+        plan, programs, self.members = job.plan, job.programs, members
+        self._member, self._feeds = job.member, feeds
+        member, start = jax.tree.map(
+            lambda leaf: np.asarray(leaf)[:members] if members else leaf,
+            key_bits((job.member, start)),
+        )
         self.settings: dict[str, Any] = learner.settings() | {
             "batch_size": plan.batch_size,
             "shuffle": plan.shuffle,
@@ -51,51 +68,52 @@ class Identity:
         }
         code: dict[str, str] = {}
         inputs: dict[str, Iterable[Any]] = {
-            **{name: (a for b in _blocks(feed) for a in b) for name, feed in self._feeds.items()},
+            **{name: itertools.chain.from_iterable(_blocks(feed)) for name, feed in feeds.items()},
             "params": jax.tree.leaves(start.params),
             "key": [member.key, member.seed],
-            "penalty": [np.reshape(leaf, (1, -1)) for leaf in jax.device_get(member.leaves)],
-            "learning_rates": [] if member.rate is None else [np.asarray(member.rate)[None]],
+            "penalty": [np.asarray(leaf).reshape(1, -1) for leaf in member.leaves],
+            "learning_rates": [] if member.rate is None else [member.rate[None]],
             "optimizer": jax.tree.leaves((start.opt_state, start.step)),
         }
-        code["objective code"], inputs["objective code"] = _portable(
-            [*programs.gradient.values(), *programs.measure.values()]
-        )
-        code["optimizer code"], numbers = _portable([programs.update[plan.batch_size]])
-        inputs["optimizer code"] = numbers
+        update = programs.update[plan.batch_size]
+        sources = [*programs.gradient.values(), *programs.measure.values()], [update]
+        for name, source in zip(_CODE, sources, strict=True):
+            code[name], inputs[name] = _portable(source)
         sketched = {name: _sketch(arrays) for name, arrays in inputs.items()}
         self.header: dict[str, Any] = {
             "settings": self.settings,
-            "digests": {name: digest for name, (digest, _) in sketched.items()},
+            "digests": {name: each.whole_numbers for name, each in sketched.items()},
+            "bits": {name: each.floats for name, each in sketched.items()},
             "code": code,
             "software": _software(),
         }
-        self.arrays = {f"sketch.{name}": sketch for name, (_, sketch) in sketched.items()}
-        self.arrays["sketch.numbers"] = _distinct(numbers)
+        self.arrays = {f"sketch.{name}": each.projections for name, each in sketched.items()}
+        self.arrays["sketch.numbers"] = _telling(update.given_numbers())
 
-    def compare(self, header: dict[str, Any], arrays: dict[str, Any]) -> tuple[list[str], bool]:
-        """What differs in a saved identity, and whether the code is known to be the same.
-
-        Other software may trace the same code to other operations, which then say nothing.
-        """
+    def compare(self, saved: dict[str, Any], arrays: dict[str, Any]) -> tuple[list[str], Match]:
+        """What differs in a saved identity, and how far the rest is known to be the same."""
+        own = self.header
+        retraced = [name for name in _CODE if saved["code"][name] != own["code"][name]]
 
         def differs(name: str) -> bool:
-            tolerance = _START_ROUNDING if name in ("params", "optimizer") else _ROUNDING
-            return header["digests"][name] != self.header["digests"][name] or not _alike(
-                arrays[f"sketch.{name}"], self.arrays[f"sketch.{name}"], tolerance
-            )
+            if name not in retraced:
+                tolerance = _START_ROUNDING if name in ("params", "optimizer") else _ROUNDING
+                sketches = arrays[f"sketch.{name}"], self.arrays[f"sketch.{name}"]
+                is_alike = _alike(*sketches, tolerance)
+                return not is_alike or saved["digests"][name] != own["digests"][name]
+            if saved["software"] == own["software"]:
+                return True
+            before, now = arrays["sketch.numbers"], self.arrays["sketch.numbers"]
+            is_alike = before.shape == now.shape and np.allclose(before, now, _ROUNDING, atol=0)
+            return name == "optimizer code" and not is_alike
 
-        changed = self._other_settings(header["settings"])
-        changed += [n for n in self.header["digests"] if n not in _CODE and differs(n)]
-        if changed:
-            return list(dict.fromkeys(changed)), False
-        retraced = [name for name in _CODE if header["code"][name] != self.header["code"][name]]
-        if header["software"] == self.header["software"]:
-            changed = retraced
-        elif _swapped(arrays["sketch.numbers"], self.arrays["sketch.numbers"]):
-            changed = ["optimizer code"]
-        changed = [n for n in _CODE if n in changed or (n not in retraced and differs(n))]
-        return [_CODE[name] for name in changed], not retraced
+        changed = self._other_settings(saved["settings"])
+        changed += [name for name in own["digests"] if name not in _CODE and differs(name)]
+        # Other arguments change the traced code too, so it is named only if they do not differ.
+        changed = [*dict.fromkeys(changed)] or [_CODE[name] for name in _CODE if differs(name)]
+        if retraced:
+            return changed, Match.UNKNOWN_CODE
+        return changed, Match.EXACT if saved["bits"] == own["bits"] else Match.TO_ROUNDING
 
     def compare_version1(self, saved: dict[str, Any]) -> list[str]:
         """What differs in a checkpoint of format 1, which holds exact digests and no code.
@@ -140,40 +158,42 @@ def _blocks(feed: Feed | None) -> Iterator[Batch]:
             yield feed.take(np.arange(start, min(len(feed), start + size)))
 
 
-def _sketch(arrays: Iterable[Any]) -> tuple[str, np.ndarray]:
-    """A digest of the shapes and the whole numbers; and the floats' norms and two projections."""
-    exact, sketch = hashlib.sha256(), [np.zeros((3, 0))]
+class _Sketch(NamedTuple):
+    whole_numbers: str  # a digest of those, and of all shapes
+    floats: str  # a digest
+    projections: np.ndarray
+    """For each column of each block of floats: its spread, its last digit, and two random sums."""
+
+
+def _sketch(arrays: Iterable[Any]) -> _Sketch:
+    whole_numbers, floats, sketch = hashlib.sha256(), hashlib.sha256(), [np.zeros((4, 0))]
     directions = np.random.RandomState(0).standard_normal((2, _BLOCK_ROWS))  # a frozen generator
     for array in (np.asarray(key_bits(array)) for array in arrays):
-        exact.update(f"{array.dtype}{array.shape}".encode())
-        if not jnp.issubdtype(array.dtype, jnp.inexact):
-            exact.update(array.tobytes())
-        elif array.size:
+        is_float = jnp.issubdtype(array.dtype, jnp.inexact)
+        whole_numbers.update(f"{array.dtype}{array.shape}".encode())
+        (floats if is_float else whole_numbers).update(array.tobytes())
+        if is_float and array.size:
             table = np.stack([array.real, array.imag], -1) if np.iscomplexobj(array) else array
             table = table.reshape(len(np.atleast_1d(array)), -1)
             for start in range(0, len(table), _BLOCK_ROWS):
                 block = table[start : start + _BLOCK_ROWS].astype(np.float64)
                 block = np.nan_to_num(block, copy=False, nan=2e150, posinf=1e150, neginf=-1e150)
-                norms = np.sqrt(np.einsum("ij,ij->j", block, block))
-                sketch.append(np.vstack([norms, directions[:, : len(block)] @ block]))
-    return exact.hexdigest(), np.hstack(sketch)
+                size = np.sqrt(np.einsum("ij,ij->j", block, block))
+                spread = block.std(0) * len(block) ** 0.5 if len(block) > 1 else size
+                last_digit = size * min(float(jnp.finfo(array.dtype).eps), 2.0**-23)
+                sketch.append(np.vstack([spread, last_digit, directions[:, : len(block)] @ block]))
+    return _Sketch(whole_numbers.hexdigest(), floats.hexdigest(), np.hstack(sketch))
 
 
 def _alike(saved: np.ndarray, own: np.ndarray, tolerance: float) -> bool:
-    return saved.shape == own.shape and bool((abs(saved - own) <= tolerance * own[0]).all())
+    allowed = tolerance * own[0] + _DIGITS * own[1]
+    return saved.shape == own.shape and bool((abs(saved - own) <= allowed).all())
 
 
-def _distinct(constants: list[Any]) -> np.ndarray:
-    """The sizes of an optimiser's numbers, which do not depend on how JAX spells its operations."""
-    scalars = [np.asarray(c) for c in map(key_bits, constants) if np.ndim(c) == 0]
-    sizes = np.unique(np.array([abs(scalar) for scalar in scalars], np.float64))
-    return sizes[np.isfinite(sizes)]
-
-
-def _swapped(saved: np.ndarray, own: np.ndarray) -> bool:
-    """Whether one number gave way to another. JAX's own may come or go between its versions."""
-    close = np.isclose(saved[:, None], own[None], rtol=1e-6, atol=0)
-    return not close.any(0).all() and not close.any(1).all()
+def _telling(numbers: Iterable[float]) -> np.ndarray:
+    """An optimiser's numbers in their order, without those that JAX's spelling adds or drops."""
+    sizes = map(abs, numbers)
+    return np.array([size for size in sizes if size not in (0, 1, 2) and size < 2**31 - 1], float)
 
 
 @functools.cache

@@ -68,10 +68,22 @@ def update(
             updates, new = optimizer.update(grads, state, params, **_accepted(optimizer, extra))
     except (TypeError, ValueError) as error:
         raise ValueError(f"{_described(state)} cannot take a step: {error}") from error
-    if _shapes((updates, new)) != _shapes((params, state)):
+    # An update may be one number for a whole array, but never has more axes than the array.
+    pairs = zip(jax.tree.leaves(updates), jax.tree.leaves(params), strict=False)
+    if _shapes(new) != _shapes(state) or any(jnp.ndim(u) > p.ndim for u, p in pairs):
         remedy = "; dpsgd must come first" if takes_examples(state) else ""
         raise ValueError(f"{_described(state)} changes the shape of its updates or state{remedy}")
-    return updates, jax.tree.map(lambda leaf, old: jnp.asarray(leaf, old.dtype), new, state)
+
+    def kept(leaf: Any, old: jax.Array) -> jax.Array:
+        is_float = (jnp.issubdtype(jnp.result_type(x), jnp.inexact) for x in (leaf, old))
+        if next(is_float) and not next(is_float):
+            raise ValueError(
+                f"{_described(state)} puts a fraction where its state had a whole number; start "
+                "that entry as a float"
+            )
+        return jnp.asarray(leaf, old.dtype)
+
+    return updates, jax.tree.map(kept, new, state)
 
 
 def has_iterates(state: Any) -> bool:

@@ -187,3 +187,16 @@ def test_a_setting_of_jax_that_changes_the_noise_is_seen(key):
     assert_close(*first, 1e-6)
     assert_close(*second, 1e-6)
     assert first[0] != second[0]
+
+
+def test_an_array_changed_in_place_inside_a_users_jit_is_seen(monkeypatch):
+    table = np.ones((1, 1), np.float32)
+    monkeypatch.setattr(HERE, "helper", lambda s: jax.jit(lambda s: table * s)(s))
+    assert nnlab.evaluate(OBJECTIVE, PARAMS, DATA)["loss"] == 2
+    table[:] = 2
+    assert nnlab.evaluate(OBJECTIVE, PARAMS, DATA)["loss"] == 8
+
+
+def test_a_subclass_of_objective_that_only_adds_trains():
+    extended = type("Extended", (nnlab.Objective,), {"describe": lambda self: "mine"})
+    assert one_step(extended(OBJECTIVE.net, Weighted(), Priced(1.0))) == pytest.approx(0.6)

@@ -208,3 +208,13 @@ def test_an_init_that_reads_the_values():
         init, lambda grads, total, _: (optax.tree.scale(-0.4 / total, grads), total)
     )
     assert_close(fit(scaled).params, fit(SGD).params, 1e-6)
+
+
+def test_an_update_may_broadcast_but_a_state_is_never_truncated():
+    def update(grads, total, params):
+        return {"dense1": {"w": -0.1 * grads["dense1"]["w"], "b": 0.0}}, total + 0.5
+
+    result = fit(optax.GradientTransformation(lambda _: 0.0, update))
+    assert (result.state.opt_state, result.params["dense1"]["b"].tolist()) == (2.5, [1] * 4)
+    with pytest.raises(ValueError, match="start that entry as a float"):
+        fit(optax.GradientTransformation(lambda _: 0, update))

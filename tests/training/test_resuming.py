@@ -40,9 +40,9 @@ NET = nnlab.Network([nnlab.Dense(2), Capped()], 3)
 X, Y, START = waves(8, 3), waves(8, 2), released.start(NET)
 
 
-def adamw(length=20, boundary=15, **options):
+def adamw(length=20, boundaries=((15, 0.1), (17, 0.5)), **options):
     cosine = optax.cosine_decay_schedule(0.05, length)
-    late = optax.piecewise_constant_schedule(1.0, {boundary: 0.1})
+    late = optax.piecewise_constant_schedule(1.0, dict(boundaries))
     return optax.adamw(lambda step: cosine(step) * late(step), **options)
 
 
@@ -76,7 +76,9 @@ def with_one_changed(array):
 
 OTHERS = {
     "schedule length": ({"optimizer": adamw(length=2000)}, "optimizer"),
-    "boundary": ({"optimizer": adamw(boundary=16)}, "optimizer"),
+    "boundary": ({"optimizer": adamw(boundaries={16: 0.1, 17: 0.5})}, "optimizer"),
+    "one boundary less": ({"optimizer": adamw(boundaries={15: 0.1})}, "optimizer"),
+    "swapped scales": ({"optimizer": adamw(boundaries={15: 0.5, 17: 0.1})}, "optimizer"),
     "decay": ({"optimizer": adamw(weight_decay=1.1e-4)}, "optimizer"),
     "beta": ({"optimizer": adamw(b2=0.9991)}, "optimizer"),
     "nesterov": ({"optimizer": adamw(nesterov=True)}, "optimizer"),
@@ -157,7 +159,9 @@ def test_other_software_resumes_the_same_run(path, other_software):
     assert_same_bits(resumed.state, train(None).state)
 
 
-@pytest.mark.parametrize("name", ["boundary", "decay", "nesterov", "loss"])
+@pytest.mark.parametrize(
+    "name", ["boundary", "one boundary less", "swapped scales", "decay", "nesterov", "loss"]
+)
 def test_other_software_still_refuses_another_run(name, path, other_software):
     with pytest.raises(ValueError, match=f"another {OTHERS[name][1]}"):
         train(path, **OTHERS[name][0])
@@ -179,3 +183,29 @@ def test_another_process_writes_a_run_of_its_own(tmp_path, monkeypatch):
     monkeypatch.setattr(jax, "process_index", lambda: 1)
     result = train(tmp_path / "run", epochs=1)
     assert_same_bits(nnlab.load(tmp_path / "run", [Capped])[1], result.params)
+
+
+def test_a_large_offset_or_an_outlier_hides_no_change(x64, tmp_path):
+    start, wide = jax.tree.map(np.float64, START), np.float64(Y)
+    train(tmp_path / "offset", params=start, data=(X, 1e7 + wide), epochs=1)
+    with pytest.raises(ValueError, match="another data"):
+        train(tmp_path / "offset", params=start, data=(X, 1e7 - wide))
+    outlying = np.float64(X) * (np.arange(3) > 0)
+    outlying[0, 0], start["dense1"]["w"][0] = 1e6, 1
+    train(tmp_path / "outlier", params=start, data=(outlying, wide), epochs=1)
+    outlying[1, 0] = 1
+    with pytest.raises(ValueError, match="data"):
+        train(tmp_path / "outlier", params=start, data=(outlying, wide))
+
+
+def test_a_stack_resumes_on_another_number_of_devices(tmp_path):
+    def many(**options):
+        objective = nnlab.Objective(NET, Huber(1.0))
+        settings = {"optimizer": optax.sgd(0.1), "batch_size": None} | options
+        return nnlab.fit_many(objective, released.start(NET, 2), (X, Y), **settings)
+
+    saving, devices = {"checkpoint": tmp_path / "run", "resume": True}, jax.devices("cpu")
+    for epochs, where in enumerate([devices, None, devices], 1):
+        resumed = many(epochs=epochs, devices=where, **saving)
+    whole = many(epochs=3)
+    assert_close((resumed.params, resumed.history), (whole.params, whole.history), 1e-5)
