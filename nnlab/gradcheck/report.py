@@ -46,12 +46,20 @@ class Table(abc.ABC):
     def __repr__(self) -> str:
         header, cells, align = self._cells()
         header, *cells = ([printable(cell) for cell in row] for row in (header, *cells))
-        lines = (textwrap.fill(printable(s), 100, subsequent_indent="  ") for s in self.summary())
+        lines = (_wrapped(line) for text in self.summary() for line in printable(text).split("\n"))
         return "\n".join([text_table(header, cells, align), *lines])
 
     def _repr_html_(self) -> str:
-        lines = "".join(f"<p>{html.escape(line)}</p>" for line in self.summary())
+        lines = "".join(
+            f'<p style="white-space:pre-wrap">{html.escape(line)}</p>' for line in self.summary()
+        )
         return html_table(*self._cells()) + lines
+
+
+def _wrapped(line: str) -> str:
+    """A path stays whole, so that it can be clicked."""
+    options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
+    return textwrap.fill(line, 100, subsequent_indent="  ", **options)
 
 
 def _plain(value: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Where a failed gradient starts: one file for each kind of origin, and `search` over them."""

@@ -1,0 +1,57 @@
+"""Operations that sit exactly on a kink, where JAX's convention spoils a smooth function."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from nnlab.gradcheck.origins.origin import Origin
+from nnlab.tracing.jaxprs import WITH_RULE
+from nnlab.tracing.sites import Site, line_of, name_of
+from nnlab.tracing.taps import Calls
+
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+def _repeats(x: np.ndarray, *_: Any) -> int:
+    return x.size - len(np.unique(x))
+
+
+# How many elements are on the kink. Only a change in that number counts, so it may be too high.
+_TIES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("abs", "sign", "sqrt", "pow"), lambda x, *_: x == 0),
+    **dict.fromkeys(("max", "min", *COMPARISONS), np.equal),
+    **dict.fromkeys(("floor", "ceil", "round"), lambda x: 2 * x == np.round(2 * x)),
+    **dict.fromkeys(("reduce_max", "reduce_min", "sort", "top_k", "cummax", "cummin"), _repeats),
+    **dict.fromkeys(("argmax", "argmin", "reduce_window_max", "reduce_window_min"), _repeats),
+    **{primitive.name: lambda *xs: sum(np.sum(x == 0) for x in xs) for primitive in WITH_RULE},
+    "clamp": lambda low, x, high: (x == low) | (x == high),
+    "rem": lambda x, y: np.fmod(x, y) == 0,
+}
+
+
+def has_kink(site: Site) -> bool:
+    """Whether the operation may have one. For a custom rule, such as relu's, 0 is assumed."""
+    return site[-1].primitive.name in _TIES
+
+
+def find(here: dict[Site, Calls], beside: dict[Site, Calls]) -> Iterator[Origin]:
+    """The operations that are on a kink, and leave it when the wrong element moves."""
+    for site in sorted(
+        here, key=lambda site: (site[-1].primitive in WITH_RULE, name_of(site) in COMPARISONS)
+    ):
+        calls, ties, name = here[site], _TIES[site[-1].primitive.name], name_of(site)
+        moved = beside[site].operands if site in beside else []
+        for step, before, after in zip(calls.steps, calls.operands, moved, strict=False):
+            if np.sum(ties(*before)) > np.sum(ties(*after)):
+                what = (
+                    "the branch that this tie picks"
+                    if name in COMPARISONS
+                    else "JAX's convention for it"
+                )
+                reason = (
+                    "its input is exactly on a kink. The whole function is smooth here, but "
+                    f"{what} gives another slope; rewrite the line, or give it a custom_jvp"
+                )
+                yield Origin("operation", name, *line_of(site), step, reason)
+                break
