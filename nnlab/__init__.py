@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 from nnlab import bench, datasets, testing
+from nnlab.gradcheck.audit.audit import audit
 from nnlab.gradcheck.check_grad import check_grad
 from nnlab.gradcheck.report import Report
 from nnlab.gradcheck.taylor import taylor_test
@@ -99,6 +100,7 @@ __all__ = [
     "Trace",
     "Uniform",
     "WeightElimination",
+    "audit",
     "autoencoder",
     "bench",
     "check_grad",

@@ -71,7 +71,7 @@ def check_grad(
     origins: list[Origin] = []
     notes = [*report.notes, *[f"Taken at their word: {', '.join(sorted(allow))}."] * bool(allow)]
     if report.verdict == "fail" and grad is not None:
-        origins = [search.of_given_gradient(grad)]
+        origins = [search.of_whole(grad, "rule", "passed as grad=, it is not the gradient of f")]
     elif report.verdict == "fail":
         origins, remarks = search.origins(f, params, report, allow)
         notes += remarks

@@ -97,7 +97,9 @@ def fit(
     if result.stop_reason == "diverged":
         raise DivergedError(
             f"training diverged after {result.epochs} good epochs: the loss or the parameters blew "
-            "up. Lower the learning rate, clip the gradient or standardise the data",
+            "up. Lower the learning rate, clip the gradient or standardise the data. If a "
+            "gradient is NaN, nnlab.check_grad(lambda p: objective.value(p, x, y), "
+            "error.result.state.params) names the line",
             result,
         )
     return result

@@ -217,13 +217,18 @@ unstable.defvjp(lambda x: (jnp.tanh(x), x), unstable_backward)
         (overflow_in_float32, "exp", ["exp(100) is inf in float32", "overflow"]),
         (repeated_eigenvalues, "eigh", ["Repeated eigenvalues"]),
         (masked_row, "sub", ["sub(-inf, -inf)"]),
-        (lambda x: unstable(abs(x)).sum(), "exp", ["overflow"]),
     ],
 )
 def test_a_nan_is_traced_to_its_birth(f, name, words):
     origin, report = origin_of(f, X.astype(np.float32))
     assert (origin.kind, origin.name, len(report.origins)) == ("not finite", name, 1)
     assert all(word in origin.reason for word in words), origin.reason
+
+
+def test_a_nan_born_in_a_backward_rule():
+    """JAX 0.10 gives a rule's operations the line of its call, and later versions their own."""
+    origin, _ = origin_of(lambda x: unstable(abs(x)).sum(), X.astype(np.float32))  # guilty
+    assert "exp(108) is inf in float32" in origin.reason
 
 
 @pytest.mark.parametrize("shift", [0.0, 0.5], ids=["in the derivative", "in the value"])

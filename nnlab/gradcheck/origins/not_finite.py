@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
 from nnlab.gradcheck.origins.origin import Origin, Traced
 from nnlab.tracing import programs
@@ -17,6 +17,7 @@ from nnlab.tracing.walk import Lanes, as_it_is, walk
 _TAG = "nnlab_site_"
 _ROOTS = ("sqrt", "rsqrt", "cbrt", "pow")
 _DECOMPOSITIONS = ("eigh", "eig", "svd")
+_POLES = ("log1p", "atanh", "lgamma", "digamma", "erf_inv", "tan", "zeta", "triangular_solve")
 _CLOSED = ("shard_map", "while", "custom_linear_solve", "pure_callback", "io_callback")
 
 
@@ -50,12 +51,19 @@ def find(function: Traced, forward_mode: bool = False) -> Origin | None:
     if not links:
         return None
     birth = _birth(links)
-    tags = [re.findall(rf"{_TAG}(\d+)", str(e.source_info.name_stack)) for e in birth.site]
-    source = next((sites[int(found[-1])] for found in reversed(tags) if found), birth.site)
-    is_rule = source[-1].primitive in WITH_RULE
-    line = (is_rule and own_line(birth.site)) or line_of(source)
-    name = birth.site[-1].primitive.name if is_rule and own_line(birth.site) else name_of(source)
-    has_branches = any(e.primitive.name == "select_n" for e in equations(function.closed.jaxpr))
+    # A shard_map has no tag of its own, but what is inside it has.
+    inside = (e for body in jaxprs_in_params(birth.site[-1].params) for e in equations(body))
+    tags = (
+        re.findall(rf"{_TAG}(\d+)", str(e.source_info.name_stack))
+        for e in (*birth.site[::-1], *inside)
+    )
+    source = next((sites[int(found[-1])] for found in tags if found), birth.site)
+    if birth.site[-1].primitive.name == "shard_map":
+        source = source[: 1 + [e.primitive.name for e in source].index("shard_map")]
+    if source[-1].primitive in WITH_RULE and own_line(birth.site):  # a line in the rule's own code
+        source = birth.site
+    line, name = line_of(source), name_of(source)
+    has_branches = any(s[-1].primitive.name == "select_n" and own_line(s[-2:]) for s in sites)
     is_discarded = has_branches and first_spoilt(results[len(grads) :]) is None
     reason = _what(birth, name) + _remedy(birth, name, is_discarded and _meets_zero(links))
     return Origin("not finite", name, *line, birth.step, reason)
@@ -102,7 +110,12 @@ def _what(birth: Link, name: str) -> str:
 def _remedy(birth: Link, name: str, is_discarded: bool) -> str:
     inputs, operation = _inputs(birth), birth.site[-1].primitive.name
     is_finite = birth.followed is None and np.isfinite(inputs).all()
-    overflows = is_finite and np.isinf(birth.result[birth.element]) and 0 not in inputs
+    overflows = (
+        is_finite
+        and operation not in _CLOSED
+        and np.isinf(birth.result[birth.element])
+        and 0 not in inputs
+    )
     remedies = []
     if name in _DECOMPOSITIONS:
         remedies.append(
@@ -119,7 +132,7 @@ def _remedy(birth: Link, name: str, is_discarded: bool) -> str:
             "A norm or a root has an infinite slope at 0: work with the square, or add a small "
             "constant under the root"
         )
-    elif overflows and operation in ("exp", "expm1", "sinh", "cosh", "pow", "integer_pow", "mul"):
+    elif overflows and operation not in _POLES:
         remedies.append(
             "That is an overflow: rescale, or use a stable form such as jax.nn.softplus or "
             "jax.nn.logsumexp"

@@ -11,7 +11,7 @@ import numpy as np
 from nnlab.gradcheck.judge import GradReport
 from nnlab.gradcheck.leaves import Parameters
 from nnlab.gradcheck.origins import kinks, not_finite, rules, stops
-from nnlab.gradcheck.origins.origin import Origin, Traced, traced
+from nnlab.gradcheck.origins.origin import Kind, Origin, Traced, traced
 from nnlab.gradcheck.probes import typical
 from nnlab.tracing import taps
 from nnlab.tracing.precision import full_precision
@@ -44,15 +44,15 @@ def origins(
         return [], [f"No origin: f cannot be entered, since JAX cannot trace it ({cause})."]
 
 
-def of_given_gradient(grad: Callable[..., Any]) -> Origin:
-    """A `grad` that the user wrote is one rule, which can be named but not entered."""
-    while isinstance(grad, functools.partial):
-        grad = grad.func
-    function = inspect.unwrap(grad)
+def of_whole(function: Callable[..., Any], kind: Kind, reason: str) -> Origin:
+    """The origin of a fault that is somewhere in `function`, such as a user's `grad`."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    function = inspect.unwrap(function)
     code = getattr(function, "__code__", None)
     file, line = (code.co_filename, code.co_firstlineno) if code else line_of(())
     name = getattr(function, "__name__", type(function).__name__)
-    return Origin("rule", name, file, line, None, "passed as grad=, it is not the gradient of f")
+    return Origin(kind, name, file, line, None, reason)
 
 
 def _not_finite(function: Traced) -> Origin | None:
@@ -95,9 +95,11 @@ def _wrong(
 
 
 def _beside(point: list[np.ndarray], report: GradReport) -> list[np.ndarray]:
-    """The point with the worst element of each failed leaf moved."""
+    """The point with the worst element of each failed leaf moved, each by another amount."""
     moved = [np.array(leaf) for leaf in point]
-    for leaf, row in zip(moved, report.rows, strict=True):
+    for i, (leaf, row) in enumerate(zip(moved, report.rows, strict=True)):
         if row.verdict == "fail":
-            leaf[row.mismatch.index if row.mismatch else ...] += 1.234e-3 * typical(leaf)
+            leaf[row.mismatch.index if row.mismatch else ...] += (
+                1e-3 * (2 + i) ** 0.5 * typical(leaf)
+            )
     return moved

@@ -62,12 +62,26 @@ def find(function: Traced, sites: Sequence[Site], failed: Sequence[bool]) -> Ite
 
 
 def allowing(f: Callable[[Any], Any], params: Any, allow: Collection[str]) -> Callable[[Any], Any]:
-    """A function with f's value at `params`, whose allowed operations are true to their slope.
-
-    A `stop_gradient` becomes the constant that it is there. A rule becomes a linear map through
-    its value there, so that δ still reaches all that comes before it.
-    """
+    """`f`, with its allowed operations taken at their word around `params`."""
     start = Parameters(params)
+
+    def allowed(params: Any) -> Any:
+        point = [jnp.asarray(leaf) for leaf in start.of_gradient(params)]
+        closed = jax.make_jaxpr(lambda *p: real_outputs(f(start.rebuilt(p))))(*point)
+        base = [jnp.asarray(x, p.dtype) for x, p in zip(start.values, point, strict=True)]
+        return run_allowing(closed, allow, base, point)
+
+    return allowed
+
+
+def run_allowing(closed: Any, allow: Collection[str], base: list[Any], point: list[Any]) -> Any:
+    """The outputs at `point`, of a function that has the same at `base` and is true to its slope.
+
+    An allowed `stop_gradient` becomes the constant that it is at `base`. An allowed rule becomes a
+    linear map through its value there, so that δ still reaches all that comes before it.
+    """
+    if not allow:
+        return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *point)
 
     def visit(site: Site, operands: list[Lanes], step: Any) -> list[Lanes]:
         if name_of(site) not in allow:
@@ -76,13 +90,7 @@ def allowing(f: Callable[[Any], Any], params: Any, allow: Collection[str]) -> Ca
         moves = [now - before for before, now in operands if _is_real(now)]
         return [(y, y if name_of(site) == STOP else _linear(y, moves)) for y in results]
 
-    def allowed(params: Any) -> Any:
-        point = [jnp.asarray(leaf) for leaf in start.of_gradient(params)]
-        closed = jax.make_jaxpr(lambda *p: real_outputs(f(start.rebuilt(p))))(*point)
-        lanes = [(jnp.asarray(x, p.dtype), p) for x, p in zip(start.values, point, strict=True)]
-        return [y for _, y in walk(closed, lanes, visit)]
-
-    return allowed
+    return [y for _, y in walk(closed, list(zip(base, point, strict=True)), visit)]
 
 
 def _is_real(value: Any) -> bool:

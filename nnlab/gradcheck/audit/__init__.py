@@ -1,0 +1,1 @@
+"""Looking for trouble away from one ordinary point: the points, the modes, and the search."""

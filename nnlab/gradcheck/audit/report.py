@@ -1,0 +1,84 @@
+"""What an audit found, and what it did not try."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from nnlab.gradcheck.audit.modes import Mode
+from nnlab.gradcheck.origins.origin import Origin
+from nnlab.gradcheck.report import Report, Verdict
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Finding:
+    """A point where a derivative is wrong."""
+
+    mode: Mode
+    point: Any
+    """In the structure and the dtypes of `params`."""
+    origin: Origin
+    where: str
+    """The point in a few words."""
+
+    def __str__(self) -> str:
+        return f"{self.mode}, at {self.where}: it starts at {self.origin}"
+
+
+@dataclasses.dataclass(frozen=True)
+class ModeCheck:
+    """The verdict on one mode, with the number of points of each kind."""
+
+    name: str
+    verdict: Verdict
+    reason: str
+    right: int
+    wrong: int
+    kinks: int
+    edges: int
+    sensitivity: float
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class AuditReport(Report):
+    """The outcome of `audit`, with a row for each mode that JAX supports."""
+
+    findings: Sequence[Finding] = ()
+    singular: Sequence[tuple[str, str]] = ()
+    """The points with no derivative, which are no failures, each with what is there."""
+    unsupported: dict[str, str] = dataclasses.field(default_factory=dict)
+    """JAX's reason, by mode."""
+    untried: Sequence[str] = ()
+
+    columns: ClassVar = {
+        "name": "mode",
+        "right": "right",
+        "wrong": "wrong",
+        "kinks": "kinks or poles",
+        "edges": "domain's edge",
+        "verdict": "verdict",
+    }
+
+    @property
+    def origins(self) -> list[Origin]:
+        """Those of the findings."""
+        return [finding.origin for finding in self.findings]
+
+    @property
+    def reason(self) -> str:
+        if self.findings:
+            return str(self.findings[0])
+        if self.verdict == "pass":
+            return "no derivative is wrong at any point tried where the function has one"
+        return super().reason
+
+    def summary(self) -> list[str]:
+        lines = [f"{self.verdict.upper()}: {self.reason}"]
+        lines += [f"Also {finding}" for finding in self.findings[1:]]
+        for what in dict.fromkeys(what for _, what in self.singular):
+            points = [where for where, own in self.singular if own == what]
+            more = f"; and {len(points) - 6} more" * (len(points) > 6)
+            lines.append(f"No failure, but {what}: {'; '.join(points[:6])}{more}.")
+        lines += [
+            f"JAX does not support {mode} here: {why}." for mode, why in self.unsupported.items()
+        ]
+        return [*lines, *(f"Not tried: {what}." for what in self.untried), *self.notes]

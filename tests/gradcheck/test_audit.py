@@ -1,0 +1,118 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import nnlab
+
+X = np.array([0.3, 1.2, 2.0], np.float32)
+
+
+def sine(name, factor):
+    """With a backward rule that is off by factor(x)."""
+
+    def forward(x):
+        return jnp.sin(x)
+
+    forward.__name__ = forward.__qualname__ = name
+    rule = jax.custom_vjp(forward)
+    rule.defvjp(lambda x: (rule(x), x), lambda x, delta: (factor(x) * jnp.cos(x) * delta,))
+    return rule
+
+
+@pytest.mark.parametrize(
+    ("f", "where"),
+    [(jax.nn.relu, "all 0"), (jnp.abs, "all 0"), (jnp.sort, "all tied"), (jnp.log, "all -1")],
+)
+def test_kinks_and_edges_are_listed_and_pass(f, where):
+    report = nnlab.testing.assert_audit(f, X)
+    assert where in dict(report.singular)
+    assert [row.name for row in report.rows] == ["reverse", "forward", "second order", "vmap"]
+    assert min(row.right for row in report.rows) > 5
+
+
+def only(report):
+    assert report.verdict == "fail"
+    (finding,) = report.findings
+    assert report.origins == [finding.origin]
+    return finding
+
+
+def test_a_fault_at_zero_comes_with_a_point_that_reproduces_it():
+    def f(params):
+        return jnp.sign(params["x"]) * jnp.log1p(abs(params["x"]))
+
+    assert nnlab.check_grad(f, {"x": X, "name": "kept"})
+    finding = only(nnlab.audit(f, {"x": X, "name": "kept"}))
+    assert (finding.mode, finding.origin.name, finding.point["name"]) == ("reverse", "sign", "kept")
+    assert (finding.point["x"].dtype, finding.point["x"].min()) == (np.float32, 0)
+    assert nnlab.check_grad(f, finding.point).verdict == "fail"
+
+
+def test_a_branch_far_away_is_found_by_its_comparison():
+    report = nnlab.audit(sine("far", lambda x: jnp.where((x > 17.3) & (x < 18), 0, 1)), 1.0)
+    assert 17.3 <= only(report).point < 18
+    assert list(report.unsupported) == ["forward"]
+    assert "JAX does not support forward" in str(report)
+
+
+def test_faults_that_cancel_are_both_named_and_can_be_allowed():
+    double, half = sine("double", lambda x: 2), sine("half", lambda x: 0.5)
+    assert nnlab.check_grad(lambda x: double(half(x)), 1.0)
+    report = nnlab.audit(lambda x: double(half(x)), 1.0)
+    assert [origin.name for origin in report.origins] == ["half", "double"]
+    assert nnlab.audit(lambda x: double(half(x)), 1.0, allow=["half", "double"])
+
+
+def test_a_wrong_rule_inside_an_inner_grad():
+    field = sine("field", lambda x: 2)
+    assert (
+        only(nnlab.audit(lambda w: jax.grad(lambda x: field(w * x))(0.5), 1.0)).origin.name
+        == "field"
+    )
+
+
+def test_a_fault_at_second_order_only():
+    def square(x):
+        return jnp.where(x == 0, 0, x * x)
+
+    finding = only(nnlab.audit(square, 1.0))
+    assert (finding.mode, finding.point) == ("second order", 0)
+
+
+def test_a_fault_in_forward_mode_only():
+    @jax.custom_jvp
+    def triple(x):
+        return 3 * x
+
+    # The branch that is not selected is NaN going forward, and never evaluated going back.
+    triple.defjvp(lambda x, t: (triple(*x), 3 * t[0] + 0 * jnp.log(-1 - 0 * x[0])))
+    assert "forward" in {finding.mode for finding in nnlab.audit(triple, 1.0).findings}
+
+
+def test_a_fault_under_vmap_only():
+    @jax.custom_batching.custom_vmap
+    def twice(x):
+        return 2 * x
+
+    twice.def_vmap(lambda size, batched, x: (3 * x, True))
+    rule = jax.custom_vjp(lambda x: 2 * x)
+    rule.defvjp(lambda x: (2 * x, None), lambda _, delta: (twice(delta),))
+    assert only(nnlab.audit(rule, 1.0)).mode == "vmap"
+
+
+def test_a_nan_in_float32_only():
+    finding = nnlab.audit(lambda x: 1 / (1 + jnp.exp(-x)), np.float32(1)).findings[0]
+    assert (finding.point, finding.origin.kind, finding.origin.name) == (-100, "not finite", "exp")
+
+
+def test_a_short_budget_says_what_it_left_out(capsys):
+    report = nnlab.audit(jnp.abs, X, seconds=1e-9, progress=True)
+    assert report.rows[0].right == 1
+    assert "points, for want of seconds" in str(report)
+    assert "point" in capsys.readouterr().err
+
+
+def test_a_function_that_jax_cannot_trace_is_refused():
+    with pytest.raises(ValueError, match="check_grad takes any other"):
+        nnlab.audit(np.sin, X)
