@@ -21,7 +21,7 @@ import nnlab
 SCALAR, PAIR = np.float32(0.4), [np.float32(0.7), np.float32(1.6)]
 TRIPLE = [np.float32(1.6), np.float32(2.3), np.float32(0.4)]
 VECTOR = np.float32([0.3, -1.2, 2.1])
-MATRIX = np.float32([[2.0, 0.3, -0.5], [0.7, 1.4, 0.2], [-0.1, 0.6, 3.1]])
+MATRIX = np.float32(2 * np.eye(4) + np.sin(np.arange(16.0) ** 2).reshape(4, 4) / 2)
 
 # By module: the starting point, and the functions that take it. A list is spread over arguments.
 FUNCTIONS = {

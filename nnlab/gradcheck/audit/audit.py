@@ -23,9 +23,11 @@ from nnlab.gradcheck.origins import not_finite, rules, search
 from nnlab.gradcheck.origins.origin import Origin, Traced, traced
 from nnlab.gradcheck.report import Verdict
 from nnlab.tracing import programs, taps
+from nnlab.tracing.jaxprs import equations
 from nnlab.tracing.precision import full_precision
 from nnlab.tracing.sites import name_of
 
+_ITERATIVE = ("while", "svd", "eig", "eigh", "schur")
 _MOST_HEARINGS = 6  # suspect points in one mode that go before the judge
 
 
@@ -114,7 +116,14 @@ class _Search:
             points.at_comparisons(lambda *p: (run(p), makes(list(p))), start, rng, self.untried),
         )
         distinct: dict[bytes, tuple[str, Point]] = {}
+        iterates = any(
+            eqn.primitive.name in _ITERATIVE for eqn in equations(self._function.closed.jaxpr)
+        )
+        if iterates:
+            self.untried.append("infinite inputs, on which an iteration might never end")
         for where, point in candidates:
+            if iterates and not all(np.isfinite(leaf).all() for leaf in point):
+                continue
             point = _like(_like(point, self._parameters.values), start)
             distinct.setdefault(b"".join(leaf.tobytes() for leaf in point), (where, point))
         return list(distinct.values())
@@ -213,9 +222,9 @@ class _Search:
         if self._parameters.on_device:
             values = jax.device_put(values)
         finding = Finding(mode, self._parameters.rebuilt(values), origin, where)
-        place = origin.kind, origin.name, origin.file, origin.line
-        if ("reverse", *place) not in self._findings:  # the other modes would only repeat it
-            self._findings.setdefault((mode, *place), finding)
+        # A wrong rule is wrong in every mode, and need be named only once.
+        place = (mode, origin.file, origin.line) if origin.kind != "rule" else ()
+        self._findings.setdefault((origin.kind, origin.name, *place), finding)
 
 
 def _like(point: Point, other: Point) -> Point:
