@@ -1,11 +1,12 @@
 """Run `audit` over JAX's differentiable functions, from one ordinary point each.
 
-python benchmarks/audit_jax.py [NAME ...] > findings.jsonl
+    python benchmarks/audit_jax.py [NAME ...]
 
-Each line is one function: its verdict, its time, and each finding's mode, point and origin.
+Each finding is then settled against mpmath: it is a fault if JAX's derivative there, in float32 or
+in float64, is not finite or is off by more than 1e-3 of the true one.
 """
 
-import json
+import collections
 import sys
 import time
 
@@ -14,7 +15,9 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 import jax.scipy.special
 import jax.scipy.stats
+import mpmath as mp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 import nnlab
 
@@ -68,23 +71,77 @@ def cases():
                 )
 
 
+def _qr(a):
+    """With LAPACK's signs."""
+    q, lapacks = mp.qr(a)[0], np.linalg.qr(np.array(a.tolist(), float))[0]
+    q *= mp.diag([mp.sign(mp.fdot(q[:, j], lapacks[:, j].tolist())) for j in range(a.cols)])
+    return [*q, *(q.T * a)]
+
+
+def _correlations(a):
+    rows = [a[i, :] - sum(a[i, :]) / a.cols for i in range(a.rows)]
+    return [mp.fdot(u, v) / (mp.norm(u) * mp.norm(v)) for u in rows for v in rows]
+
+
+# The same functions in mpmath.
+EXACT = {
+    "log1mexp": lambda x: mp.log1p(-mp.exp(-x)),
+    "i0": lambda x: mp.besseli(0, x),
+    "i1": lambda x: mp.besseli(1, x),
+    "hypot": mp.hypot,
+    "spence": lambda x: mp.re(mp.polylog(2, 1 - x)),
+    "cdf": lambda x: 1 - mp.exp(-x) / 2 if x > 0 else mp.exp(x) / 2,
+    "beta": mp.beta,
+    "betaln": lambda a, b: mp.log(mp.beta(a, b)),
+    "poch": mp.rf,
+    "det": lambda *a: mp.det(mp.matrix(np.reshape(a, (4, 4)).tolist())),
+    "qr": lambda *a: _qr(mp.matrix(np.reshape(a, (4, 4)).tolist())),
+    "corrcoef": lambda *a: _correlations(mp.matrix(np.reshape(a, (4, 4)).tolist())),
+}
+
+
+def settled(name, f, point, order):
+    """(whether JAX is wrong, its value, the true one) at the worst element; None if unknown."""
+    short, flat = name.rpartition(".")[2], np.ravel(point).astype(float)
+    if short not in EXACT:
+        return None
+
+    def exact(*x):
+        return mp.fsum(y * (1 + k % 3) for k, y in enumerate(np.atleast_1d(EXACT[short](*x))))
+
+    def summed(x):
+        y = ravel_pytree(f(x.reshape(np.shape(point))))[0]
+        return (y * (1 + jnp.arange(y.size) % 3)).sum()
+
+    orders = [np.bincount(i, minlength=flat.size) for i in np.ndindex((flat.size,) * order)]
+    with mp.workdps(80):
+        true = np.array(
+            [float(mp.diff(exact, flat.tolist(), n.tolist(), h=mp.mpf(10) ** -25)) for n in orders]
+        )
+    for dtype in ("float32", "float64"):
+        with jax.enable_x64(dtype == "float64"):
+            derivative = jax.grad(summed) if order == 1 else jax.jacrev(jax.grad(summed))
+            found = np.ravel(derivative(jnp.asarray(flat, dtype)))
+        misses = np.nan_to_num(abs(found - true), nan=np.inf)
+        if misses.max() > 1e-3 * abs(true).max() + 1e-12:
+            return True, f"{found[misses.argmax()]:.6g} in {dtype}", true[misses.argmax()]
+    return False, found[0], true[0]
+
+
 if __name__ == "__main__":
+    counts, times = collections.Counter(), []
     for name, f, start in cases():
         if sys.argv[1:] and name not in sys.argv[1:]:
             continue
         began, report = time.perf_counter(), nnlab.audit(f, start, progress=False)
-        findings = [
-            {
-                "mode": finding.mode,
-                "point": jnp.asarray(finding.point).tolist(),
-                "origin": f"{finding.origin.kind}: {finding.origin.name}",
-            }
-            for finding in report.findings
-        ]
-        row = {
-            "name": name,
-            "jax": jax.__version__,
-            "verdict": report.verdict,
-            "findings": findings,
-        }
-        print(json.dumps(row | {"seconds": round(time.perf_counter() - began, 1)}), flush=True)
+        times.append(time.perf_counter() - began)
+        counts[f"functions: {report.verdict}"] += 1
+        for finding in report.findings:
+            answer = settled(name, f, finding.point, 1 + (finding.mode == "second order"))
+            kind = "unsettled" if answer is None else "fault" if answer[0] else "false alarm"
+            counts[f"findings: {kind}"] += 1
+            values = "" if answer is None else f": {answer[1]} for {answer[2]:.6g}"
+            place = finding.where if np.size(finding.point) > 3 else np.ravel(finding.point)
+            print(f"{kind:12}{name}, {finding.mode}, at {place}{values}", flush=True)
+    print(f"jax {jax.__version__}", dict(counts))
+    print(f"seconds a function: median {np.median(times):.1f}, most {max(times):.1f}")

@@ -13,10 +13,7 @@ import jax
 import nnlab
 from nnlab.cli import bench, check, predict, train
 
-_MISTAKES = (
-    *(ValueError, OSError, MemoryError, ImportError),
-    *(nnlab.DivergedError, jax.errors.JaxRuntimeError),
-)
+_MISTAKES = (ValueError, OSError, MemoryError, ImportError, jax.errors.JaxRuntimeError)
 
 
 class _Parser(argparse.ArgumentParser):

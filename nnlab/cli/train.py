@@ -193,6 +193,8 @@ def _train(
         result = nnlab.fit(
             objective, params, problem.train, validation=held_out, progress=progress, **settings
         )
+    except nnlab.DivergedError as error:  # whose own advice is for Python
+        raise ValueError("training diverged; lower --learning-rate") from error
     except KeyboardInterrupt as interrupt:
         if not args.out or not (so_far := getattr(interrupt, "result", None)):
             raise

@@ -60,7 +60,11 @@ def _comparable(value: Any, open_numbers: bool) -> Hashable:
     if isinstance(value, tuple):
         return tuple(_comparable(item, open_numbers) for item in value)
     if not isinstance(value, _PROGRAM):
-        return value if isinstance(value, Hashable) else id(value)
+        try:
+            hash(value)
+        except TypeError:
+            return id(value)
+        return value
     # A NumPy array may have been changed in place.
     consts = tuple(
         (id(const), isinstance(const, np.ndarray) and hashlib.sha256(const.tobytes()).digest())

@@ -3,6 +3,7 @@
 import inspect
 import linecache
 import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -20,6 +21,12 @@ _INTERNAL = (str(Path(jax.__file__).parent) + os.sep, str(Path(__file__).parent.
 class Line(NamedTuple):
     file: str
     line: int
+
+    def __str__(self) -> str:
+        """In a notebook, the cell stands for its temporary file."""
+        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        cell = shell and shell.compile.format_code_name(self.file)
+        return f"{' '.join(cell) if cell else self.file}:{self.line}"
 
     @property
     def text(self) -> str:

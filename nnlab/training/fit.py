@@ -15,7 +15,7 @@ from nnlab.training.data import Resident, measured, shuffle_seed
 from nnlab.training.host import Callback, Settings, train
 from nnlab.training.job import Member, first_state
 from nnlab.training.learner import Supervised
-from nnlab.training.result import DivergedError, Result, result_of
+from nnlab.training.result import FIND_A_NAN, DivergedError, Result, result_of
 from nnlab.training.step import State
 
 
@@ -97,9 +97,7 @@ def fit(
     if result.stop_reason == "diverged":
         raise DivergedError(
             f"training diverged after {result.epochs} good epochs: the loss or the parameters blew "
-            "up. Lower the learning rate, clip the gradient or standardise the data. If a "
-            "gradient is NaN, nnlab.check_grad(lambda p: objective.value(p, x, y), "
-            "error.result.state.params) names the line",
+            f"up. Lower the learning rate, clip the gradient or standardise the data. {FIND_A_NAN}",
             result,
         )
     return result

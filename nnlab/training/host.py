@@ -22,7 +22,7 @@ from nnlab.training.identity import Identity
 from nnlab.training.job import Job, Member, make_plan, trace_programs
 from nnlab.training.learner import Learner
 from nnlab.training.loop import Standing
-from nnlab.training.result import GradientCheckError, StopReason
+from nnlab.training.result import FIND_A_NAN, GradientCheckError, StopReason
 from nnlab.training.step import State
 
 Callback: TypeAlias = Callable[[int, Any, dict[str, Any]], Any]
@@ -217,7 +217,7 @@ def _check(learner: Learner, now: Standing, feed: Feed, every: int | None) -> No
     learner = jax.tree.unflatten(jax.tree.structure(learner), leaves)
     report = learner.check(params, jax.device_get(feed.take(chosen)), jax.random.key(done))
     if report.verdict == "fail":
-        message = f"the gradient check failed after {done} epochs\n{report}"
+        message = f"the gradient check failed after {done} epochs\n{report}\n{FIND_A_NAN}"
         raise GradientCheckError(message, report=report)
 
 

@@ -14,6 +14,10 @@ from nnlab.training.step import State
 StopReason: TypeAlias = Literal[
     "epochs", "patience", "callback", "check", "diverged", "interrupted", "error"
 ]
+FIND_A_NAN = (
+    "For the line where a NaN starts, call nnlab.check_grad(lambda p: objective.value(p, x, y), "
+    "error.result.state.params); nnlab.cross_check names a layer whose backward makes one"
+)
 _OWN_REASONS: dict[int, StopReason] = {
     Status.OUT_OF_PATIENCE: "patience",
     Status.DIVERGED: "diverged",

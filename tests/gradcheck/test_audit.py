@@ -53,6 +53,7 @@ def test_a_branch_far_away_is_found_by_its_comparison():
     report = nnlab.audit(sine("far", lambda x: jnp.where((x > 17.3) & (x < 18), 0, 1)), 1.0)
     assert 17.3 <= only(report).point < 18
     assert list(report.unsupported) == ["forward"]
+    assert "custom_vjp" in report.unsupported["forward"]
     assert "JAX does not support forward" in str(report)
 
 

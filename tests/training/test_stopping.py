@@ -5,6 +5,7 @@ import errno
 import functools
 import os
 import pickle
+import re
 import signal
 import threading
 
@@ -173,3 +174,18 @@ def test_a_failed_save_does_not_hide_why_the_run_ended(tmp_path):
     with pytest.raises(KeyboardInterrupt, match="checkpoint was not written") as caught:
         nnlab.fit(LINE, line(1), ([1], [0]), optimizer=optax.sgd(0.1), epochs=3, **saving)
     assert (caught.value.result.stop_reason, caught.value.result.epochs) == ("interrupted", 1)
+
+
+def test_the_advice_of_a_nan_leads_to_its_line():
+    @dataclasses.dataclass(frozen=True)
+    class Root(nnlab.Linear):
+        def function(self, s):
+            return jnp.where(s > 0, jnp.sqrt(s), 0)
+
+    net = nnlab.Network([nnlab.Dense(1, bias=False), Root()], (1,))
+    objective, x, y = nnlab.Objective(net, nnlab.SquaredError()), [1], [0]
+    with pytest.raises(nnlab.DivergedError) as caught:
+        nnlab.fit(objective, line(1), (x, y), optimizer=optax.sgd(1.5), epochs=9, method="autodiff")
+    advice = re.search(r"nnlab\.check_grad\(.*?state\.params\)", str(caught.value)).group()
+    report = eval(advice, {"nnlab": nnlab, "error": caught.value} | locals())
+    assert (report.origins[0].name, report.origins[0].file) == ("sqrt", __file__)

@@ -53,7 +53,7 @@ def audit(
         seed: Picks the leaves and the comparisons where there are too many.
         progress: Show a progress bar; by default, on a terminal.
     """
-    from tqdm.auto import tqdm  # in a notebook this loads widgets, so only on demand
+    from tqdm import tqdm  # only on demand, to keep `import nnlab` light
 
     deadline = time.monotonic() + arguments.positive("seconds", seconds)
     rng = np.random.default_rng(arguments.count("seed", seed, minimum=0))

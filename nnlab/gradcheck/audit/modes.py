@@ -58,8 +58,9 @@ class Trial:
 
     def supports(self, mode: Mode) -> str | None:
         """None, or JAX's reason for refusing the mode."""
+        points = [self._function.point] * (3 if mode == "forward" else 2)
         try:
-            self._program(mode, True)
+            programs.run(self._program(mode, True), *points)  # some refusals come only on compiling
         except (TypeError, ValueError, NotImplementedError) as error:
             return str(error).strip().splitlines()[0].rstrip(".") if str(error) else repr(error)
         return None

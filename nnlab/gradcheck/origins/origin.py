@@ -31,9 +31,9 @@ class Origin:
 
     def __str__(self) -> str:
         when = "" if self.step is None else f" at step {self.step}"
-        text = Line(self.file, self.line).text
-        source = f"\n    {text}" if text else ""
-        return f"{self.file}:{self.line}{source}\n{self.name}{when}: {self.reason}"
+        line = Line(self.file, self.line)
+        source = f"\n    {line.text}" if line.text else ""
+        return f"{line}{source}\n{self.name}{when}: {self.reason}"
 
 
 class Traced(NamedTuple):
