@@ -1,3 +1,4 @@
+import atexit
 import contextlib
 import gc
 import os
@@ -14,6 +15,7 @@ from nnlab.tracing import cache
 # On a GPU, the workers and subprocesses share its memory, and some tests compare bits.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 flags = ["--xla_gpu_deterministic_ops=true", "--xla_gpu_autotune_level=0"]
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each core has a worker already
 matplotlib.use("Agg")
 gc.set_threshold(50_000, 50, 100)  # tracing makes many objects, and JAX's caches keep them
 # Three simulated CPU devices, a number that divides few sizes evenly.
@@ -38,6 +40,11 @@ if not os.environ.get("NNLAB_TEST_DEFAULTS"):  # see test_defaults.py
     # An accelerator's default would round the operands of the tests' own matmuls.
     jax.config.update("jax_default_matmul_precision", "highest")
 os.environ.setdefault("XLA_FLAGS", " ".join(flags))
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # freeing thousands of programs would take ten seconds
+        atexit.register(os._exit, 0)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Users' layers, right and wrong, and small problems that several tests share."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -30,10 +31,27 @@ class Gain(nnlab.Layer):
 def problem(layers, inputs=4, loss=None, penalty=None, rows=6, dtype=jnp.float32, ties=()):
     """(objective, params, x, y), with no parameter at 0 or 1."""
     net = nnlab.Network(layers, inputs, ties)
-    rng = np.random.default_rng(0)
+    rng, draws = np.random.default_rng(0), np.random.default_rng(1)
+
+    def start(slot):
+        """Shipped layers' in NumPy, since `init` compiles anew for each shape."""
+        if (
+            not isinstance(slot.layer, nnlab.Dense | nnlab.Conv2D | nnlab.RNN)
+            or slot.layer.initializer
+        ):
+            return slot.layer.init(jax.random.key(0), slot.in_shape, jnp.float32)[0]
+        return {
+            name: (spec.ndim > 1)
+            * draws.uniform(-1.7, 1.7, spec.shape)
+            / math.prod(spec.shape[:-1]) ** 0.5
+            for name, spec in slot.params.items()
+        }
+
     params = jax.tree.map(
-        lambda leaf: jnp.asarray(np.asarray(leaf) + 0.1 * rng.standard_normal(leaf.shape), dtype),
-        net.init(jax.random.key(0)),
+        lambda leaf: jax.device_put(
+            (np.asarray(leaf) + 0.1 * rng.standard_normal(leaf.shape)).astype(dtype)
+        ),
+        {slot.name: start(slot) for slot in net.slots if slot.params},
     )
     x = rng.standard_normal((rows, *net.input_shape))
     y = rng.dirichlet(np.ones(net.output_shape[-1]), (rows, *net.output_shape[:-1]))

@@ -48,7 +48,7 @@ def random_problem(seed):
     names = list(ACTIVATIONS)
     for depth in range(rng.integers(1, 4)):
         on_kink = seed % 2 and not depth
-        layers.append(nnlab.Dense(int(rng.choice([3, 5])), bias=not on_kink and rng.random() < 0.8))
+        layers.append(nnlab.Dense(int(rng.choice([3, 4])), bias=not on_kink and rng.random() < 0.8))
         kinked = [nnlab.ReLU(), nnlab.LeakyReLU(0.2), nnlab.ELU(0.5)][seed // 2 % 3]
         layers.append(kinked if on_kink else ACTIVATIONS[names[(seed // 2 + 3 * depth) % 9]])
         layers += [nnlab.Dropout(0.4), Gain()][: rng.integers(3)]
@@ -57,7 +57,8 @@ def random_problem(seed):
         [*layers, nnlab.Dense(3)], loss=LOSSES[seed % 3], penalty=penalty, dtype=jnp.float64
     )
     x[0] *= 1 - seed % 2
-    params["dense1"]["w"] = params["dense1"]["w"].at[0, 0].set(0)
+    params["dense1"]["w"] = np.array(params["dense1"]["w"])
+    params["dense1"]["w"][0, 0] = 0
     return objective, params, x, y.argmax(1) if seed % 6 == 2 else y
 
 
@@ -72,11 +73,11 @@ def test_the_methods_agree_eagerly_and_under_jit_and_vmap(seed, x64):
     by_hand, by_autodiff = both(params, keys[0])
     assert_close(by_hand, by_autodiff, 1e-12)
     if seed % 2:
-        assert not by_hand.outputs["dense1"][0].any()
-    stacked = jax.tree.map(lambda leaf: jnp.stack([leaf, -leaf]), params)
+        assert not np.asarray(by_hand.outputs["dense1"])[0].any()
+    stacked = jax.tree.map(lambda leaf: np.stack([leaf, -np.asarray(leaf)]), params)
     members = jax.jit(jax.vmap(both))(stacked, keys)
     assert_close(*members, 1e-12)
-    assert_close(jax.tree.map(lambda leaf: leaf[0], members[0]), by_autodiff, 1e-12)
+    assert_close(jax.tree.map(lambda leaf: np.asarray(leaf)[0], members[0]), by_autodiff, 1e-12)
 
 
 def test_trace_follows_the_equations(x64):
