@@ -26,11 +26,17 @@ class Mismatch:
     cause: str | None = None
     estimated: bool = False
     """If set, `error` and `cosine` come from a few slopes, and a worse element may exist."""
+    is_factor: bool = False
+    """Whether the one is a multiple of the other."""
+    output: str | None = None
+    """Of several outputs, the one whose slopes `value` and `expected` are."""
 
     def __str__(self) -> str:
         digits = int(np.clip(3 - np.log10(max(self.error, 1e-12)), 6, 15)) if self.error > 0 else 6
         where = f"element {list(self.index)}" if self.index else "it"
         text = f"{where} is {self.value:.{digits}g} but should be {self.expected:.{digits}g}"
+        if self.output:
+            text = f"in the gradient of {self.output}, {text}"
         if np.isfinite(self.error):
             about = "about " if self.estimated else ""
             text += f" (relative error {about}{self.error:.1e}, cosine {about}{self.cosine:.4f})"
@@ -41,6 +47,11 @@ class Mismatch:
 def relative_error(a: np.ndarray, b: np.ndarray) -> float:
     """‖a − b‖ over the larger of the two norms."""
     return ratio(norm(a - b), max(norm(a), norm(b)))
+
+
+def largest(array: np.ndarray) -> float:
+    """The size of the largest element, with NaN as infinite."""
+    return float(np.nan_to_num(abs(array).max(initial=0), nan=np.inf, posinf=np.inf))
 
 
 def first_not_finite(array: np.ndarray) -> str | None:
@@ -183,7 +194,9 @@ def _mismatch(wrong: np.ndarray, reference: np.ndarray, cause: str | None) -> Mi
     index = _index(int(abs(wrong - reference).argmax()), wrong.shape)
     cosine = float(np.vdot(wrong / (norm(wrong) or 1), reference / (norm(reference) or 1)))
     error = relative_error(wrong, reference)
-    return Mismatch(index, float(wrong[index]), float(reference[index]), error, cosine, cause)
+    found = Mismatch(index, float(wrong[index]), float(reference[index]), error, cosine, cause)
+    unit, along = wrong / (norm(wrong) or 1), reference / (norm(reference) or 1)
+    return dataclasses.replace(found, is_factor=norm(unit - cosine * along) < _UNEXPLAINED * error)
 
 
 def _index(flat_index: int, shape: tuple[int, ...]) -> tuple[int, ...]:

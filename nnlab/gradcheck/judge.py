@@ -1,37 +1,31 @@
 """The verdict on a gradient, leaf by leaf."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-import jax
 import numpy as np
 
-from nnlab.gradcheck import diagnosis
-from nnlab.gradcheck.diagnosis import Mismatch, first_not_finite, relative_error
-from nnlab.gradcheck.probes import DOUBTS, Probes, nearby, ratio
-from nnlab.gradcheck.report import Report, Verdict
-from nnlab.gradcheck.subject import Leaves, Subject, eps_of, examined, pinned_notes
+from nnlab.gradcheck.diagnosis import largest, relative_error
+from nnlab.gradcheck.doubts import KINKS, Doubt
+from nnlab.gradcheck.functions import Traced
+from nnlab.gradcheck.leaves import Leaves, as_float64, eps_of
+from nnlab.gradcheck.probes import nearby, norm
+from nnlab.gradcheck.references import LeafCheck, compared, less_saturated
+from nnlab.gradcheck.report import Report
+from nnlab.gradcheck.safeguards import (
+    MOST_NOISE,
+    beside_the_kink,
+    doubted,
+    failed,
+    spoilt,
+    spread,
+    within_noise,
+)
+from nnlab.gradcheck.subject import Subject, examined
 
-BARE_AUTODIFF, DIFFERENCES = "bare autodiff", "differences"
 _OTHER_DELTA = -1.75  # exact in every float type
-
-
-@dataclasses.dataclass(frozen=True)
-class LeafCheck:
-    """The verdict on one leaf."""
-
-    name: str
-    """The leaf's path, as `jax.tree_util.keystr` spells it."""
-    size: int
-    verdict: Verdict
-    reason: str = ""
-    reference: str | None = None
-    """"bare autodiff" (the function's own code, its custom rules set aside) or "differences"."""
-    error: float = np.nan
-    sensitivity: float = np.inf
-    mismatch: Mismatch | None = None
+_LOOSEST_SOLVER = 0.01  # the largest relative error that is put down to a solver's tolerance
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -55,208 +49,137 @@ def judged(
     f: Callable[[Any], Any], params: Any, grad: Callable[[Any], Any] | None = None
 ) -> GradReport:
     """The verdict on the gradient of `f` at `params`, without the search for a failure's origin."""
-    with examined(f, params, grad) as (subject, trial):
-        rows = _check(subject, trial, by_jax=grad is None)
+    with examined(f, params, grad) as subject:
+        rows, notes = _repeatable(subject, _heard(subject)), list[str]()
+        if not any(row.doubt is Doubt.RANDOM for row in rows):
+            rows = beside_the_kink(
+                rows,
+                subject.point,
+                subject.precision,
+                subject.gradient,
+                lambda point: compared(subject.at(point), subject.gradient(point)),
+            )
+            rows = _with_the_rules_value(subject, _allowing_for_solvers(subject, rows))
         if subject.is_widened:
-            rows = _finite_as_given(subject, rows)
-    return GradReport(rows, pinned_notes(subject.precision), str(subject.precision))
+            rows, notes = _as_given(subject, rows)
+        return GradReport(rows, [*subject.notes(), *notes], str(subject.precision))
 
 
-def _finite_as_given(subject: Subject, rows: list[LeafCheck]) -> list[LeafCheck]:
-    """Float64 can hide an overflow that the user would meet."""
-    result, (outputs, gradient) = [], subject.as_given()
-    for row, leaf, dtype in zip(rows, gradient, subject.given, strict=True):
-        spoilt = _not_finite(row.name, leaf, outputs, f" in {dtype}")
-        result.append(spoilt if spoilt and row.verdict != "fail" else row)
-    return result
-
-
-def _not_finite(name: str, leaf: np.ndarray, outputs: Leaves, where: str = "") -> LeafCheck | None:
-    if found := first_not_finite(leaf):
-        return LeafCheck(name, leaf.size, "fail", f"the gradient is not finite{where}: {found}")
-    if found := next(filter(None, map(first_not_finite, outputs)), None):
-        return LeafCheck(
-            name, leaf.size, "inconclusive", f"the value is not finite{where}: {found}"
-        )
-    return None
-
-
-def _check(subject: Subject, trial: Leaves, by_jax: bool) -> list[LeafCheck]:
-    rows = _judge(subject, trial, by_jax)
-    if by_jax:
-        rows = _with_other_delta(subject, trial, rows)
-    if not _is_deterministic(subject, all(row.verdict == "pass" for row in rows)):
-        reason = "the function is not deterministic; fix its random key, or switch its noise off"
-        return [LeafCheck(row.name, row.size, "inconclusive", reason) for row in rows]
-    if any(row.reason in (DOUBTS["kink"], DOUBTS["near kink"]) for row in rows):
-        rows = _beside_the_kink(subject, rows, by_jax)
-    return rows
-
-
-def _is_deterministic(subject: Subject, passed: bool) -> bool:
-    def same(outputs: Leaves) -> bool:
-        noise = 64 * eps_of(subject.precision)  # an accelerator may add in another order
-        pairs = zip(outputs, subject.outputs, strict=True)
-        return not any(relative_error(now, before) > noise for now, before in pairs)
-
-    # Two draws can agree by luck, so look harder before blaming the gradient.
-    tries = 4 if subject.program is None or not same(subject.second_outputs) else int(not passed)
-    return all(same(subject.evaluate_afresh()) for _ in range(tries))
-
-
-def _with_other_delta(subject: Subject, trial: Leaves, rows: list[LeafCheck]) -> list[LeafCheck]:
-    """A rule that ignores the incoming δ, or its sign, is right when that δ is 1."""
-    if any(row.verdict == "fail" for row in rows):
+def _heard(subject: Subject) -> list[LeafCheck]:
+    """A rule that ignores the incoming δ, or its sign, is right when that δ is 1, so try two."""
+    rows = compared(subject, subject.trial)
+    if not subject.by_jax or any(row.verdict == "fail" for row in rows):
         return rows
-    other, floor = subject.gradient(_OTHER_DELTA), subject.floor
-    if all(relative_error(a, b) <= floor / 10 for a, b in zip(trial, other, strict=True)):
+    other = subject.gradient(scale=_OTHER_DELTA)
+    pairs = zip(subject.trial, other, strict=True)
+    if all(relative_error(a, b) <= subject.floor / 10 for a, b in pairs):
         return rows
     preface = f"with an incoming δ of {_OTHER_DELTA}, which a rule must multiply by, "
     return [
         dataclasses.replace(new, reason=preface + new.reason) if new.verdict == "fail" else row
-        for row, new in zip(rows, _judge(subject, other, by_jax=True), strict=True)
+        for row, new in zip(rows, compared(subject, other), strict=True)
     ]
 
 
-def _beside_the_kink(subject: Subject, rows: list[LeafCheck], by_jax: bool) -> list[LeafCheck]:
-    """There is no gradient at a kink, but a rule that is wrong beside it is wrong."""
-    moved = subject.at(nearby(subject.point, eps_of(subject.precision) ** 0.25))
-    result = []
-    for row, beside in zip(rows, _judge(moved, moved.gradient(), by_jax), strict=True):
-        if row.verdict == "inconclusive" and beside.mismatch:
-            row = dataclasses.replace(beside, reason=f"just beside a kink, {beside.reason}")
-        elif row.verdict == "inconclusive" and beside.verdict == "pass":
-            row = dataclasses.replace(row, reason=f"{row.reason}; the gradient is right beside it")
-        result.append(row)
-    return result
+def _repeatable(subject: Subject, rows: list[LeafCheck]) -> list[LeafCheck]:
+    def hear(noise: float) -> list[LeafCheck]:
+        again = subject.gradient_afresh()
+        sized = [i for i, row in enumerate(rows) if row.zero_within is None]
+        in_gradient = spread([subject.trial[i] for i in sized], [again[i] for i in sized])
+        if in_gradient > max(MOST_NOISE, 4 * eps_of(subject.precision)):
+            return [doubted(row, Doubt.RANDOM) for row in rows]
+        subject.noise, subject.gradient_noise = noise, in_gradient
+        return _heard(subject)
+
+    def afresh() -> Leaves:
+        return as_float64(subject.function.value_afresh(subject.point))
+
+    # Two draws can agree by luck, so look harder before blaming the gradient.
+    repeated = spread(subject.outputs, subject.second_outputs) <= 64 * eps_of(subject.precision)
+    tries = int(not Report(rows)) if repeated and subject.function.program else 4
+    return within_noise(rows, subject.outputs, afresh, tries, subject.precision, hear)
 
 
-class _BareAutodiff:
-    """Autodiff of the function's bare code, with its rounding error measured."""
+def _allowing_for_solvers(subject: Subject, rows: list[LeafCheck]) -> list[LeafCheck]:
+    """A solver's rule gives the slope of the exact solution, and its code only approaches that."""
+    function = subject.function
+    small = [bool(row.mismatch and row.error <= _LOOSEST_SOLVER) for row in rows]
+    if not (isinstance(function, Traced) and function.iterates):
+        return rows
+    hint = "; if the jump is a solver's, tighten its tolerance"
+    rows = [dataclasses.replace(r, reason=r.reason + hint) if r.doubt in KINKS else r for r in rows]
+    if not any(small):
+        return rows
+    left = function.unconverged(subject.point, subject.cotangents())
 
-    def __init__(self, subject: Subject, gradient: Leaves) -> None:
-        self._subject, self.gradient, self._floor = subject, gradient, subject.floor
-        self._eps = eps_of(subject.precision)
-        shaken = (nearby(subject.point, sign * 4 * self._eps) for sign in (1, -1))
-        self._shaken = [subject.bare_gradient(point) or gradient for point in shaken]
+    def allowing(row: LeafCheck) -> LeafCheck:
+        # What is left to converge can be many times the last round's change. An exact factor in
+        # several elements is seldom a solver's doing, so it gets less of that benefit.
+        is_factor = row.size > 1 and row.mismatch is not None and row.mismatch.is_factor
+        if row.error > (100 * left[0] if is_factor else 1e6 * max(left)):
+            return row
+        reason = f"it is {row.error:.0e} from its reference, but {Doubt.SOLVER.value}"
+        return doubted(row, Doubt.SOLVER, reason)
 
-    def tolerance(self, i: int) -> float:
-        """For each element. Moving the point by a few ulps shows rounding, and a kink's jump."""
-        noise = max(_largest(other[i] - self.gradient[i]) for other in self._shaken)
-        return self._floor * _largest(self.gradient[i]) + 4 * noise
-
-    @functools.cached_property
-    def hidden_rounding(self) -> float:
-        """Rounding that no small move shows: an ulp of terms that cancel, as in 1 − tanh².
-
-        Their size is taken from the gradient here and at points nearer 0, where less saturates.
-        """
-        points = ([leaf / by for leaf in self._subject.point] for by in (8, 512))
-        gradients = [self.gradient, *map(self._subject.bare_gradient, points)]
-        sizes = [size for size in map(_largest, jax.tree.leaves(gradients)) if size < np.inf]
-        return 64 * self._eps * max(sizes)
+    return [allowing(row) if is_small else row for row, is_small in zip(rows, small, strict=True)]
 
 
-def _largest(array: np.ndarray) -> float:
-    return float(np.nan_to_num(abs(array).max(), nan=np.inf, posinf=np.inf))
-
-
-def _judge(subject: Subject, trial: Leaves, by_jax: bool) -> list[LeafCheck]:
-    # With no rule to set aside, JAX's gradient is bare autodiff, and cannot vouch for itself.
-    independent = not by_jax or (subject.program is not None and subject.program.has_rules)
-    gradient = subject.bare_gradient(subject.point) if independent else None
-    bare = None if gradient is None else _BareAutodiff(subject, gradient)
-    probes_of, rows, idle = subject.probes(), [], []
-    for i, (name, claimed) in enumerate(zip(subject.names, trial, strict=True)):
-        if claimed.shape != subject.point[i].shape:
-            reason = f"the gradient has shape {claimed.shape}, not {subject.point[i].shape}"
-            if claimed.shape == subject.point[i].shape[::-1]:
-                reason += ". Likely cause: the gradient is transposed"
-            rows.append(LeafCheck(name, claimed.size, "fail", reason))
-        elif spoilt := _not_finite(name, claimed, subject.outputs):
-            rows.append(spoilt)
-        else:
-            probes = probes_of(i)
-            row = _by_bare_autodiff(name, claimed, probes, bare, i) if bare else None
-            if row is None:
-                row = _by_differences(name, claimed, probes)
-                if row.reason in (DOUBTS["flat"], DOUBTS["rounding"]):
-                    idle += [i] * _is_idle(subject, i, claimed)
-            rows.append(row)
-    # With nothing else to show for it, a function that does not move may just be too coarse.
-    if any(row.verdict == "pass" for row in rows) or not any(y.any() for y in subject.outputs):
-        for i in idle:
-            rows[i] = LeafCheck(rows[i].name, rows[i].size, "pass", "", DIFFERENCES, 0.0, 0.0)
+def _with_the_rules_value(subject: Subject, rows: list[LeafCheck]) -> list[LeafCheck]:
+    """Under differentiation a custom rule supplies the value too, which must be the function's."""
+    program = subject.function.program
+    if not subject.by_jax or (program and not program.has_rules):
+        return rows
+    loose = _LOOSEST_SOLVER if program and program.iterates else subject.floor
+    pairs = zip(subject.outputs, subject.second_outputs, strict=True)
+    for k, (plain, ruled) in enumerate(pairs):
+        gaps = np.where(np.isfinite(plain), abs(ruled - plain), 0)
+        gap = largest(gaps) - max(loose, 4 * subject.noise) * largest(plain)
+        if not gap > 0:
+            continue
+        # A value that cancels to nothing is all rounding, and then a small move changes as much.
+        moves = (nearby(subject.point, sign * subject.floor) for sign in (1, -1))
+        if gap > 4 * max(largest(subject.evaluate(point)[k] - plain) for point in moves):
+            worst = np.nan_to_num(gaps, nan=np.inf).argmax()
+            reason = (
+                f"f returns {plain.flat[worst]:.10g}, but {ruled.flat[worst]:.10g} when it is "
+                "differentiated, so a custom rule's forward pass differs from its function"
+            )
+            return [row if row.verdict == "fail" else failed(row, reason) for row in rows]
     return rows
 
 
-def _is_idle(subject: Subject, i: int, claimed: np.ndarray) -> bool:
-    """Whether a leaf that moves nothing is unused or cancels out, as the claim says it does."""
-    shaken = nearby(subject.point, 1e3 * eps_of(subject.precision))
-
-    def is_zero(gradient: np.ndarray, again: np.ndarray) -> bool:
-        """Exactly, or as the noise that is left when terms cancel, as a softmax's shift does."""
-        return not gradient.any() or relative_error(gradient, again) > 0.1
-
-    if not is_zero(claimed, subject.gradient(at=shaken)[i]):
-        return False
-    bare, again = map(subject.bare_gradient, (subject.point, shaken))
-    # Fused code may round a maximum and its operand apart, and then the bare one divides by 0.
-    if bare and again and np.isfinite([bare[i], again[i]]).all():
-        return is_zero(bare[i], again[i])
-    if claimed.any() or not any(y.any() for y in subject.outputs):
-        return True
-    poisoned = [leaf * np.nan if j == i else leaf for j, leaf in enumerate(subject.point)]
-    try:
-        return all(map(np.array_equal, subject.evaluate(poisoned), subject.outputs))
-    except (ArithmeticError, ValueError):  # the function looked at the NaN, so it uses the leaf
-        return False
+def _as_given(subject: Subject, rows: list[LeafCheck]) -> tuple[list[LeafCheck], list[str]]:
+    """Float64 can hide an overflow, or a loss of every digit, that the user would meet."""
+    (outputs, gradient), program = subject.as_given(), subject.function.program
+    dtype = max(subject.given, key=eps_of)
+    # A key draws other numbers in another dtype. In a black box, only the value can tell.
+    draws = program.draws if program else spread(outputs, subject.outputs) > 1e3 * eps_of(dtype)
+    result = []
+    for i, (row, narrow) in enumerate(zip(rows, gradient, strict=True)):
+        if not draws and row.zero_within is None and row.doubt is not Doubt.RANDOM:
+            row = dataclasses.replace(row, error_as_given=relative_error(narrow, subject.trial[i]))
+        if row.verdict != "fail":
+            row = spoilt(row, narrow, outputs, f" in {subject.given[i]}") or row
+        if row.verdict == "pass" and row.error_as_given > max(0.01, 8 * eps_of(dtype) ** 0.5):
+            row = _unless_it_vanishes(row, subject, i, narrow, dtype)
+        result.append(row)
+    if errors := [row.error_as_given for row in result if np.isfinite(row.error_as_given)]:
+        return result, [f"In {dtype}, as given, the gradient is {max(errors):.0e} from float64's."]
+    note = f"The error in {dtype} is unknown, since f draws or computes other numbers there."
+    return result, [note] * draws
 
 
-def _by_bare_autodiff(
-    name: str, claimed: np.ndarray, probes: Probes, bare: _BareAutodiff, i: int
-) -> LeafCheck | None:
-    """The sharper verdict, element by element, where differences do not speak against it."""
-    reference = bare.gradient[i]
-    objections = ("disagrees", "kink", "not finite")
-    if first_not_finite(reference) or probes.opinion(reference, probes=1).says in objections:
-        return None
-    miss, tolerance = _largest(claimed - reference), bare.tolerance(i)
-    if miss <= tolerance:
-        relative, error = ratio(tolerance, _largest(reference)), relative_error(claimed, reference)
-        passed = LeafCheck(name, claimed.size, "pass", "", BARE_AUTODIFF, error, 2 * relative)
-        return passed if relative <= probes.limit else None
-    if miss <= tolerance + bare.hidden_rounding and probes.opinion(claimed).says != "disagrees":
-        return None
-    sensitivity = 2 * ratio(tolerance, _largest(reference) or _largest(claimed))
-    mismatch = diagnosis.against_array(claimed, reference, probes.point)
-    return _failed(name, claimed, BARE_AUTODIFF, sensitivity, mismatch)
-
-
-def _by_differences(name: str, claimed: np.ndarray, probes: Probes) -> LeafCheck:
-    opinion, units = probes.opinion(claimed), np.ones_like(claimed)
-    if opinion.says == "not finite":  # steps of one size can carry a tiny element out of bounds
-        probes, units = probes.relative()
-        opinion = probes.opinion(claimed * units)
-    if opinion.says == "disagrees":
-        found = diagnosis.against_slopes(
-            claimed * units, probes, opinion.step, bool((units == 1).all())
-        )
-        unit = float(units[found.index])
-        mismatch = dataclasses.replace(
-            found, value=found.value / unit, expected=found.expected / unit
-        )
-        return _failed(name, claimed, DIFFERENCES, opinion.sensitivity, mismatch)
-    verdict: Verdict = "pass" if opinion.says == "agrees" else "inconclusive"
-    reason = DOUBTS.get(opinion.says, "")
-    return LeafCheck(
-        name, claimed.size, verdict, reason, DIFFERENCES, opinion.error, opinion.sensitivity
-    )
-
-
-def _failed(
-    name: str, claimed: np.ndarray, reference: str, sensitivity: float, mismatch: Mismatch
+def _unless_it_vanishes(
+    row: LeafCheck, subject: Subject, i: int, narrow: np.ndarray, dtype: np.dtype
 ) -> LeafCheck:
-    return LeafCheck(
-        name, claimed.size, "fail", str(mismatch), reference, mismatch.error, sensitivity, mismatch
-    )
+    """At a minimum, or where a unit saturates, any formula leaves an ulp of terms that cancel."""
+    wide, eps = subject.trial[i], eps_of(dtype)
+    shaken = (subject.gradient(nearby(subject.point, sign * 4 * eps))[i] for sign in (1, -1))
+    noise = max(norm(other - wide) for other in shaken)
+    others = (leaf for point in less_saturated(subject.point) for leaf in subject.gradient(point))
+    terms = max(size for size in map(norm, (*subject.trial, *others)) if size < np.inf)
+    if norm(narrow - wide) <= 4 * noise + 16 * eps * terms:
+        return row
+    worst = abs(narrow - wide).argmax()
+    quoted = f"{narrow.flat[worst]:.3g} in {dtype} for {wide.flat[worst]:.3g}"
+    return doubted(row, Doubt.DTYPE, f"{Doubt.DTYPE.value}: {quoted}")

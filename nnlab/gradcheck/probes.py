@@ -2,11 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nnlab.gradcheck.differences import Slopes, best, kink_step, slopes
+from nnlab.gradcheck.doubts import Doubt
+from nnlab.gradcheck.leaves import Leaves, as_float64
+from nnlab.gradcheck.report import Verdict
 
 _PROBES = 2
 # An error of size ε moves a random slope by about ε. Both probes move by under ε / 30 once in
@@ -14,25 +17,24 @@ _PROBES = 2
 _LUCK = 30.0
 _SHARP = 1e-6  # a first estimate with this relative error needs no other steps
 
-DOUBTS = {
-    "kink": "there is a kink or a jump at this point, where no one gradient is right",
-    "near kink": "a kink lies within every step that rounding allows",
-    "rounding": "the difference is lost in rounding",
-    "flat": "the function does not move, so any difference is lost in rounding",
-    "not finite": "the function is not finite on both sides of this point",
-}
-
 
 class Opinion(NamedTuple):
     """What differences make of a claimed gradient."""
 
-    says: Literal["agrees", "disagrees", "kink", "near kink", "rounding", "flat", "not finite"]
+    verdict: Verdict
     error: float
     """The claim's relative error, as far as the probes show it."""
     sensitivity: float
-    """The smallest relative error that they would have shown."""
+    """The smallest relative error that they would have shown; infinite at a gradient of 0."""
     step: float
     """The step that served best."""
+    bound: float = np.inf
+    """The smallest absolute error that they would have shown."""
+    doubt: Doubt | None = None
+
+
+def _unsure(doubt: Doubt, step: float, bound: float = np.inf) -> Opinion:
+    return Opinion("inconclusive", np.nan, np.inf, step, bound, doubt)
 
 
 def norm(array: np.ndarray) -> float:
@@ -118,9 +120,9 @@ class Probes:
                 self._at_a_glance(probe, claim, size, allowance)
                 or self._in_full(probe, claim, size, allowance)
             )
-            if opinions[-1].says in ("disagrees", "kink"):
+            if opinions[-1].verdict == "fail" or opinions[-1].doubt is Doubt.KINK:
                 return opinions[-1]
-        return max(opinions, key=lambda opinion: (opinion.says != "agrees", opinion.sensitivity))
+        return max(opinions, key=lambda opinion: (bool(opinion.doubt), opinion.sensitivity))
 
     def _direction(self, probe: int) -> np.ndarray:
         return away_from_zero(np.random.default_rng(probe), self.point.shape)
@@ -148,7 +150,8 @@ class Probes:
         step, value, error = first.steps[0], first.values[0], first.errors[0]
         miss, tolerance = abs(claim - value), error + allowance
         if error < _SHARP * size and miss <= tolerance:
-            return Opinion("agrees", miss / size, self._luck() * tolerance / size, step)
+            bound = self._luck() * tolerance
+            return Opinion("pass", miss / size, bound / size, step, bound)
         if error < _SHARP * abs(value) and miss > 100 * tolerance:
             return self._contradiction(probe, first, 0, miss, size)
         return None
@@ -157,10 +160,10 @@ class Probes:
         ladder = self._ladder(probe)
         k = best(ladder)
         if not np.isfinite(ladder.errors[k]):
-            return Opinion("not finite", np.nan, np.inf, ladder.steps[0])
+            return _unsure(Doubt.EDGE, ladder.steps[0])
         if (step := kink_step(ladder)) is not None:
             at_the_point = step <= 64 * ladder.steps[0] and self._eps < 1e-10
-            return Opinion("kink" if at_the_point else "near kink", np.nan, np.inf, step)
+            return _unsure(Doubt.KINK if at_the_point else Doubt.NEAR_KINK, step)
 
         misses, tolerances = abs(claim - ladder.values), ladder.errors + allowance
         if misses[k] > tolerances[k]:
@@ -171,17 +174,18 @@ class Probes:
             if not rivals.any():
                 return self._contradiction(probe, ladder, k, misses[k], size)
             if claim == 0:
-                return Opinion("near kink", np.nan, np.inf, ladder.steps[k])
+                return _unsure(Doubt.NEAR_KINK, ladder.steps[k], norm(ladder.values[k : k + 1]))
             k = int(np.where(rivals, ladder.errors, np.inf).argmin())
 
+        step, bound = ladder.steps[k], self._luck() * tolerances[k]
         if ladder.flat.all() and size == 0:
-            return Opinion("flat", 0.0, np.inf, ladder.steps[k])
+            return _unsure(Doubt.FLAT, step, bound)
+        if size and tolerances[k] <= self.limit * size:
+            return Opinion("pass", misses[k] / size, bound / size, step, bound)
         # At a stationary point the gradient has no scale of its own, so the slopes nearby lend one.
-        resolved = tolerances[k] <= self.limit * size
-        scale = size if resolved or size > 1e-6 * ladder.reach else ladder.reach
-        relative = ratio(tolerances[k], scale)
-        says: Literal["agrees", "rounding"] = "agrees" if relative <= self.limit else "rounding"
-        return Opinion(says, ratio(misses[k], scale), self._luck() * relative, ladder.steps[k])
+        if size <= 1e-6 * ladder.reach and tolerances[k] <= self.limit * ladder.reach:
+            return Opinion("pass", ratio(misses[k], ladder.reach), np.inf, step, bound)
+        return _unsure(Doubt.ROUNDING, step, bound)
 
     def _contradiction(self, probe: int, seen: Slopes, k: int, miss: float, size: float) -> Opinion:
         """A gradient exists only if slopes add up. At a median's tie, say, they do not."""
@@ -191,6 +195,25 @@ class Probes:
             halves = self.slope(part, step), self.slope(self.direction(probe) - part, step)
             surplus = abs(sum(half.values[0] for half in halves) - value)
             if surplus > max(miss / 100, 10 * (error + sum(half.errors[0] for half in halves))):
-                return Opinion("kink", np.nan, np.inf, step)
+                return _unsure(Doubt.KINK, step)
         scale = max(size, abs(value))
-        return Opinion("disagrees", ratio(miss, scale), ratio(self._luck() * error, scale), step)
+        return Opinion("fail", ratio(miss, scale), ratio(self._luck() * error, scale), step)
+
+
+def probes_for(
+    evaluate: Callable[[np.ndarray], Sequence[Any]],
+    point: np.ndarray,
+    outputs: Leaves,
+    weights: Leaves,
+    eps: float,
+    floor: float,
+    noise: float,
+) -> Probes:
+    """Probes of Σ weights · evaluate(moved). At `point` it gives `outputs`, to relative `noise`."""
+
+    def change(moved: np.ndarray) -> float:
+        terms = zip(as_float64(evaluate(moved)), outputs, weights, strict=True)
+        return float(sum(np.vdot(now - before, weight) for now, before, weight in terms))
+
+    size = norm(np.array([norm(y * weight) for y, weight in zip(outputs, weights, strict=True)]))
+    return Probes(change, point, max(eps, noise) * size, eps, floor)

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import enum
 import html
 import math
 import textwrap
@@ -55,6 +56,8 @@ class Table(abc.ABC):
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        return value.name.lower()
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     return list(value) if isinstance(value, tuple) else value
@@ -72,7 +75,8 @@ def _cell(name: str, value: Any) -> str:
 class Report(Table):
     """A check's outcome. Only a pass is truthy.
 
-    Each row has a `name`, a `verdict`, a `reason` and a `sensitivity`.
+    Each row has a `name`, a `verdict`, a `reason` and a `sensitivity`. One whose gradient is zero
+    has no relative error, and gives an absolute bound in `zero_within`.
     """
 
     rows: Sequence[Any]
@@ -90,12 +94,14 @@ class Report(Table):
 
     @property
     def sensitivity(self) -> float:
-        """The smallest relative error that every row would have caught."""
-        return max((row.sensitivity for row in self.rows), default=0.0)
+        """The smallest relative error that every row would have caught, those of zero apart."""
+        return max((row.sensitivity for row in self.rows if not _is_zero(row)), default=math.inf)
 
     @property
     def reason(self) -> str:
         """The verdict's grounds, in a sentence or two."""
+        if self.rows and all(map(_is_zero, self.rows)):
+            return f"the gradient is zero, to within {max(r.zero_within for r in self.rows):.0e}"
         if self.verdict == "pass":
             return f"a relative error of {self.sensitivity:.0e} or more would have been caught"
         row = next(row for row in self.rows if row.verdict == self.verdict)
@@ -109,7 +115,16 @@ class Report(Table):
         others = [line for line in others if line != self.reason]
         if len(others) > 8:
             others[8:] = [f"and {len(others) - 8} more; see records()"]
+        zero = [row for row in self.rows if _is_zero(row)]
+        if 0 < len(zero) < len(self.rows):
+            names = ", ".join(row.name for row in zero[:8]) + ", ..." * (len(zero) > 8)
+            bound = max(row.zero_within for row in zero)
+            others.append(f"The gradient is zero, to within {bound:.0e}, for {names}.")
         return [f"{self.verdict.upper()}: {self.reason}", *others, *self.notes]
+
+
+def _is_zero(row: Any) -> bool:
+    return getattr(row, "zero_within", None) is not None
 
 
 def _line(row: Any) -> str:

@@ -1,260 +1,195 @@
-"""A user's function and its gradient on trial, as functions of a flat list of float leaves."""
+"""A user's function as one number of a flat list of real leaves, with its gradient on trial."""
 
 import contextlib
 import copy
+import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from nnlab.gradcheck.leaves import Parameters, is_float, real_outputs
-from nnlab.gradcheck.probes import Probes, away_from_zero, norm
-from nnlab.tracing.bare import BareProgram
+from nnlab.gradcheck.functions import Code, runnable
+from nnlab.gradcheck.leaves import Leaves, Parameters, as_float64, eps_of, parts_of
+from nnlab.gradcheck.probes import Probes, away_from_zero, probes_for
+from nnlab.gradcheck.safeguards import floor_for, pinned_notes, widest
 from nnlab.tracing.precision import full_precision
 
-Leaves: TypeAlias = Sequence[np.ndarray]
-
-_FLOOR = 1e-9  # two right formulas can differ by this much in float64,
-_FLOOR_NARROW = 1e-6  # and by this much with a float32 constant or a solver's tolerance
-
-
-def eps_of(dtype: Any) -> float:
-    """The spacing of floats at 1."""
-    return float(jnp.finfo(dtype).eps)
-
-
-def floor_for(precision: Any, narrow_constants: bool) -> float:
-    """The relative difference below which two gradients count as the same."""
-    eps = eps_of(precision)
-    return max(_FLOOR_NARROW if narrow_constants else _FLOOR, eps * (32 if eps < 1e-4 else 4))
-
-
-def as_float64(arrays: Sequence[Any]) -> list[np.ndarray]:
-    """The arrays on the host, in float64."""
-    return [np.asarray(array, np.float64) for array in arrays]
-
-
-def probes_for(
-    evaluate: Callable[[np.ndarray], Sequence[Any]],
-    point: np.ndarray,
-    outputs: Leaves,
-    weights: Leaves,
-    precision: Any,
-    floor: float,
-) -> Probes:
-    """Probes of Σ weights · evaluate(moved), where evaluate(point) is `outputs`."""
-
-    def change(moved: np.ndarray) -> float:
-        terms = zip(as_float64(evaluate(moved)), outputs, weights, strict=True)
-        return float(sum(np.vdot(now - before, weight) for now, before, weight in terms))
-
-    size = norm(np.array([norm(y * weight) for y, weight in zip(outputs, weights, strict=True)]))
-    return Probes(change, point, eps_of(precision) * size, eps_of(precision), floor)
+_SEVERAL = "To check f(a, b), write check_grad(lambda p: f(*p), (a, b))"
+_IMAGINARY_WEIGHT = 0.75  # in a plain sum of complex outputs
 
 
 class Subject:
-    """`f` and `grad` with the float leaves of `params` in float64, or else as they were given.
+    """Σ weights · f, with the float leaves of `params` in float64, or else as they were given."""
 
-    A function that JAX can trace becomes a compiled `program`. Any other is a black box.
-    """
-
-    def __init__(
-        self,
-        f: Callable[..., Any],
-        params: Any,
-        grad: Callable[..., Any] | None,
-        callers_x64: bool,
-        widen: bool,
-    ) -> None:
-        self._parameters = parameters = Parameters(params)
-        self._f, self._grad, self._callers_x64 = f, grad, callers_x64
-        self.names, self.point = parameters.names, as_float64(parameters.values)
-        self.given = [leaf.dtype for leaf in parameters.values]
+    def __init__(self, code: Code, callers_x64: bool, widen: bool) -> None:
+        self._code, self._callers_x64, self.by_jax = code, callers_x64, code.grad is None
+        self.names, self.point = code.parameters.names, as_float64(code.parameters.values)
+        self.given = [leaf.dtype for leaf in code.parameters.values]
         self._dtypes = [np.dtype(np.float64) if widen else dtype for dtype in self.given]
-        self._on_device = parameters.on_device
-
-        self.program: BareProgram | None = None
-        self._gradient_program: BareProgram | None = None
-        # Tracing a plain NumPy function would leave tracers in any state that it keeps.
-        if self._on_device or grad is None or self._returns_jax():
-            self._on_device = True
-            with contextlib.suppress(Exception):  # a true error shows again in the plain call
-                self.program = BareProgram(self._outputs, self._arguments(self.point))
-        raw = self._call(self._arguments(self.point))
+        self.is_widened = self._dtypes != self.given
+        self.function = runnable(code, self._dtypes)
+        raw = self.function.value(self.point)
         if not raw:
             raise ValueError("f returned no floating-point array, so it has no gradient to check")
-        self.outputs = self.second_outputs = as_float64(raw)
-        """f's value, and its value again from the latest run of the gradient."""
+        self.outputs, self.labels = as_float64(raw), code.labels
         self._output_dtypes = [np.asarray(output).dtype for output in raw]
-        self.is_widened = self._dtypes != self.given
-        passed_through = [self.program.precision] if self.program else self._output_dtypes
-        self.precision = max([*self._dtypes, *passed_through], key=eps_of)
         self.is_scalar = [output.shape for output in self.outputs] == [()]
+        self.noise = self.gradient_noise = 0.0
+        """How much two runs differ, relative to their size."""
+        self.refusal: Exception | None = None
+        """What the code raised in float64."""
+
         rng = np.random.default_rng(0)
-        self.weights = [
-            np.ones(()) if self.is_scalar else away_from_zero(rng, output.shape).astype(dtype)
-            for output, dtype in zip(self.outputs, self._output_dtypes, strict=True)
+        self.weights = as_float64(
+            [
+                np.ones(()) if self.is_scalar else away_from_zero(rng, output.shape).astype(dtype)
+                for output, dtype in zip(self.outputs, self._output_dtypes, strict=True)
+            ]
+        )
+        outputs, found = self.function.value_and_grad(self.point, self.cotangents())
+        self.is_sum = not (self.by_jax or self._is_jacobian(found))
+        """Whether `grad` gives the gradient of the sum, which leaves no choice of weights."""
+        if self.is_sum:
+            self.weights = [
+                np.full(y.shape, _IMAGINARY_WEIGHT if part == "imag" else 1.0)
+                for y, (_, part) in zip(self.outputs, self.labels, strict=True)
+            ]
+        self.trial, self.second_outputs = self._contracted(found), as_float64(outputs)
+        """The gradient on trial, and f's value from the same run."""
+        is_real = not any(part for _, part in self.labels)
+        self.stray = [
+            np.imag(leaf) if is_real and not part and np.iscomplexobj(leaf) else np.zeros(())
+            for leaf, part in zip(found, code.parameters.parts, strict=True)
         ]
-        self.weights = as_float64(self.weights)
-        """The outputs are summed with these, which makes the function a scalar."""
+        """Imaginary parts of the gradient, where f and the leaf have none."""
+
+        program = self.function.program
+        inside = [program.precision] if program else self._output_dtypes
+        returned = [np.asarray(leaf).real.dtype for leaf in found if parts_of(leaf)]
+        self.precision = max([*self._dtypes, *inside, *returned], key=eps_of)
 
     @property
     def floor(self) -> float:
-        """See `floor_for`. Read it after `gradient`."""
-        if self.program and self._gradient_program:
-            programs = self.program, self._gradient_program
-            narrow = any(program.has_narrow_arithmetic or program.iterates for program in programs)
-        else:
-            narrow = any(dtype != np.float64 for dtype in self.given)
-        return floor_for(self.precision, narrow)
+        """See `floor_for`."""
+        return max(floor_for(self.precision, self.function.is_narrow), 4 * self.gradient_noise)
+
+    def notes(self) -> list[str]:
+        """What a report says of how the function was run."""
+        program, parameters = self.function.program, self._code.parameters
+        line = program.pinning_line if program and not self.refusal else ""
+        notes = [*pinned_notes(self.precision, line, self.refusal), *self.function.notes]
+        if self.noise:
+            notes.append(f"Runs of f differ by {self.noise:.0e}; it was judged within that noise.")
+        if parameters.settings:
+            shown = ", ".join(parameters.settings[:4]) + ", ..." * (len(parameters.settings) > 4)
+            notes.append(f"Python floats in modules were held fixed: {shown}.")
+        if not self.by_jax and any(parameters.parts):
+            notes.append("grad is read as JAX's: df/dx − i df/dy, the conjugate of PyTorch's.")
+        return notes
 
     def at(self, point: Leaves) -> "Subject":
         """The same functions at another point."""
         moved = copy.copy(self)
-        moved.point, moved.outputs = as_float64(self._arguments(point)), self.evaluate(point)
+        moved.point = as_float64(list(map(np.asarray, point, self._dtypes)))
+        moved.outputs = self.evaluate(point)
         return moved
+
+    def weighted(self, weights: Leaves) -> "Subject":
+        """The same functions, with other weights on the outputs."""
+        other = copy.copy(self)
+        other.weights = list(weights)
+        return other
 
     def evaluate(self, leaves: Leaves) -> list[np.ndarray]:
         """The outputs of f."""
-        return as_float64(self._call(self._arguments(leaves)))
-
-    def evaluate_afresh(self) -> list[np.ndarray]:
-        """The outputs from another run of f's own Python code, which may draw new noise."""
-        if self.program is None:
-            return self.evaluate(self.point)
-        arguments = self._arguments(self.point)
-        return as_float64(BareProgram(self._outputs, arguments)(arguments))
+        return as_float64(self.function.value(leaves))
 
     def probes(self) -> Callable[[int], Probes]:
         """The numerical reference for leaf i."""
-        resting = self._arguments(self.point) if self.program else None
-        floor = self.floor
+        move, eps = self.function.moving(self.point), eps_of(self.precision)
+        shared = self.outputs, self.weights, eps, self.floor, self.noise
+        return lambda i: probes_for(functools.partial(move, i), self.point[i], *shared)
 
-        def for_leaf(i: int) -> Probes:
-            def evaluate(moved: np.ndarray) -> Sequence[Any]:
-                others = resting or self._arguments(self.point)
-                return self._call([*others[:i], self._argument(i, moved), *others[i + 1 :]])
-
-            return probes_for(
-                evaluate, self.point[i], self.outputs, self.weights, self.precision, floor
-            )
-
-        return for_leaf
-
-    def gradient(self, scale: float = 1.0, at: Leaves | None = None) -> list[np.ndarray]:
+    def gradient(self, at: Leaves | None = None, scale: float = 1.0) -> list[np.ndarray]:
         """The gradient on trial. For `jax.grad`, the incoming δ is scale × weights."""
-        inputs = self._arguments(self.point if at is None else at), self._cotangents(scale)
-        self._gradient_program = self._gradient_program or self._traced(*inputs)
-        outputs, found = (self._gradient_program or self._value_and_grad)(*inputs)
-        if at is None:
-            self.second_outputs = as_float64(outputs)
-        floats = [np.asarray(leaf).dtype for leaf in found if is_float(leaf)]
-        self.precision = max([self.precision, *floats], key=eps_of)
-        return [leaf / scale for leaf in self._contracted(as_float64(found))]
+        _, found = self.function.value_and_grad(at or self.point, self.cotangents(scale))
+        return [leaf / scale for leaf in self._contracted(found)]
+
+    def gradient_afresh(self) -> list[np.ndarray]:
+        """The gradient from another run of the user's Python code, which may draw new noise."""
+        _, found = self.function.value_and_grad(self.point, self.cotangents(), self._dtypes)
+        return self._contracted(found)
 
     def as_given(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """The outputs and the gradient in the dtypes that the user gave."""
-        leaves = [np.array(p, dtype) for p, dtype in zip(self.point, self.given, strict=True)]
         with jax.enable_x64(self._callers_x64):
-            inputs = jax.device_put(leaves) if self._on_device else leaves, self._cotangents(1)
-            outputs, found = (self._traced(*inputs) or self._value_and_grad)(*inputs)
-        return as_float64(outputs), as_float64(found)
+            outputs, found = self.function.value_and_grad(self.point, self.cotangents(), self.given)
+        return as_float64(outputs), self._contracted(found)
 
     def bare_gradient(self, leaves: Leaves) -> list[np.ndarray] | None:
         """Autodiff with the custom rules set aside, where f allows it."""
-        if self.program is None:
-            return None
-        try:
-            return as_float64(self.program.pull_back(self._arguments(leaves), self._cotangents(1)))
-        except Exception:  # a while loop or a callback, which is often why a rule was written
-            return None
+        return self.function.bare_gradient(leaves, self.cotangents())
 
-    def _argument(self, i: int, leaf: np.ndarray) -> Any:
-        if self.program:
-            return np.asarray(leaf, self._dtypes[i])
-        fresh = np.array(leaf, self._dtypes[i])  # a black box may write to its input
-        return jnp.asarray(fresh) if self._on_device else fresh[()] if not fresh.ndim else fresh
-
-    def _arguments(self, leaves: Leaves) -> list[Any]:
-        arguments = [self._argument(i, leaf) for i, leaf in enumerate(leaves)]
-        return jax.device_put(arguments) if self.program else arguments
-
-    def _cotangents(self, scale: float) -> list[np.ndarray]:
+    def cotangents(self, scale: float = 1.0) -> list[np.ndarray]:
+        """The weights in the outputs' dtypes."""
         pairs = zip(self.weights, self._output_dtypes, strict=True)
         return [np.asarray(scale * weight, dtype) for weight, dtype in pairs]
 
-    def _returns_jax(self) -> bool:
-        try:
-            outputs = self._outputs(self._arguments(self.point))
-        except Exception:  # JAX code that needs JAX arrays; a true error shows again later
-            return True
-        return any(isinstance(output, jax.Array) for output in outputs)
-
-    def _outputs(self, arguments: Sequence[Any]) -> list[Any]:
-        return real_outputs(self._f(self._parameters.rebuilt(arguments)))
-
-    def _call(self, arguments: Sequence[Any]) -> list[Any]:
-        return (self.program or self._outputs)(list(arguments))
-
-    def _traced(self, arguments: list[Any], cotangents: list[Any]) -> BareProgram | None:
-        if self.program:
-            with contextlib.suppress(Exception):  # a rule may call NumPy, or branch on values
-                return BareProgram(self._value_and_grad, arguments, cotangents)
-        return None
-
-    def _value_and_grad(self, arguments: list[Any], cotangents: list[Any]) -> tuple[Any, Any]:
-        if self._grad is not None:
-            # f runs first, since a hand-written backward pass may read what it left behind.
-            outputs = self._outputs([a.copy() for a in arguments])
-            return outputs, self._parameters.of_gradient(
-                self._grad(self._parameters.rebuilt(arguments))
-            )
-        try:
-            outputs, pull_back = jax.vjp(self._outputs, arguments)
-        except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
-            raise ValueError(
-                "JAX cannot differentiate f, which seems to use NumPy; pass its gradient as grad="
-            ) from error
-        pairs = zip(cotangents, outputs, strict=True)
-        return outputs, pull_back([jnp.asarray(delta, y.dtype) for delta, y in pairs])[0]
-
-    def _contracted(self, found: list[np.ndarray]) -> list[np.ndarray]:
-        """For an array-valued f, a user's `grad` gives the Jacobian or the gradient of the sum."""
-        if self._grad is None or self.is_scalar:
-            return found
+    def _is_jacobian(self, found: Sequence[Any]) -> bool:
         shape = self.outputs[0].shape
-        jacobians = (g.shape == shape + p.shape for g, p in zip(found, self.point, strict=True))
-        if len(self.outputs) == 1 and all(jacobians):
-            return [np.tensordot(self.weights[0], leaf, len(shape)) for leaf in found]
-        self.weights = [np.ones_like(output) for output in self.outputs]
-        return found
+        fits = (np.shape(g) == shape + p.shape for g, p in zip(found, self.point, strict=True))
+        return len({path for path, _ in self.labels}) == 1 and all(fits)
+
+    def _contracted(self, found: Sequence[Any]) -> list[np.ndarray]:
+        """The slopes of the weighted sum, from JAX's gradient or from what `grad` returned."""
+        if self.by_jax:
+            return as_float64(found)
+        leaves = [np.asarray(g, np.complex128 if np.iscomplexobj(g) else np.float64) for g in found]
+        is_complex = any(part for _, part in self.labels)
+        if self.is_sum:
+            weight = np.asarray(1 - 1j * _IMAGINARY_WEIGHT if is_complex else 1.0)
+        else:
+            weight = self.weights[0] - 1j * self.weights[1] if is_complex else self.weights[0]
+        products = (
+            np.tensordot(weight, g, weight.ndim) if weight.ndim else weight * g for g in leaves
+        )
+        return as_float64([product.real for product in products])
 
 
 @contextlib.contextmanager
 def examined(
     f: Callable[..., Any], params: Any, grad: Callable[..., Any] | None
-) -> Iterator[tuple[Subject, list[np.ndarray]]]:
-    """The subject and its gradient, in float64 unless `f` only runs in the dtypes given."""
-    for name, function in (("f", f), ("grad", f if grad is None else grad)):
-        if not callable(function):
-            raise ValueError(
-                f"{name} must be a function of params, got a {type(function).__name__}"
-            )
+) -> Iterator[Subject]:
+    """The subject, in float64 unless `f` only runs in the dtypes given."""
+    _check_function("f", f)
+    if grad is not None:
+        _check_function("grad", grad)
+    code = Code(f, grad, Parameters(params))
     with full_precision() as callers_x64, contextlib.ExitStack() as settings:
-        subject = gradient = None
-        with contextlib.suppress(Exception):  # a true error shows again below
-            subject = Subject(f, params, grad, callers_x64, widen=True)
-            gradient = subject.gradient()
-        if subject is None or gradient is None:
+
+        def as_given() -> Subject:
             settings.enter_context(jax.enable_x64(callers_x64))
-            subject = Subject(f, params, grad, callers_x64, widen=False)
-            gradient = subject.gradient()
-        yield subject, gradient
+            return Subject(code, callers_x64, widen=False)
+
+        subject, refusal = widest(lambda: Subject(code, callers_x64, widen=True), as_given)
+        subject.refusal = refusal
+        yield subject
 
 
-def pinned_notes(precision: Any) -> list[str]:
-    """What a report says if it was not judged in float64."""
-    note = f"The code pins {np.dtype(precision)}, so it was judged at that precision."
-    return [] if precision == np.float64 else [note]
+def _check_function(name: str, function: Any) -> None:
+    if not callable(function):
+        raise ValueError(
+            f"{name} must be a function of params, got a {type(function).__name__}. {_SEVERAL}"
+        )
+    try:
+        # A decorator may supply arguments itself, but JAX's transformations only pass them on.
+        by_jax = type(function).__module__.startswith("jax")
+        signature = inspect.signature(function, follow_wrapped=by_jax)
+    except (TypeError, ValueError):  # a builtin need not have one
+        return
+    try:
+        signature.bind(None)
+    except TypeError as error:
+        raise ValueError(f"{name} must take params alone ({error}). {_SEVERAL}") from None

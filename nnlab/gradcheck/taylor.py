@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from nnlab.gradcheck.leaves import eps_of
 from nnlab.gradcheck.probes import away_from_zero, typical
 from nnlab.gradcheck.report import Table
-from nnlab.gradcheck.subject import eps_of, examined
+from nnlab.gradcheck.subject import examined
 
 _STEPS = 10.0 ** -np.arange(1, 12.5, 0.5)
 
@@ -58,7 +59,8 @@ def taylor_test(
     (2, 1)
     """
     rng = np.random.default_rng(0)
-    with examined(f, params, grad) as (subject, gradient):
+    with examined(f, params, grad) as subject:
+        gradient = subject.trial
         direction = [typical(leaf) * away_from_zero(rng, leaf.shape) for leaf in subject.point]
 
         def dot(a: Sequence[np.ndarray], b: Sequence[np.ndarray]) -> float:

@@ -9,9 +9,9 @@ import numpy as np
 
 from nnlab._support.arrays import Params, Shape
 from nnlab.gradcheck.diagnosis import first_not_finite
+from nnlab.gradcheck.doubts import Doubt
 from nnlab.gradcheck.probes import away_from_zero, typical
 from nnlab.gradcheck.report import worst
-from nnlab.gradcheck.subject import pinned_notes
 from nnlab.layers.base import Layer
 from nnlab.networks.losses import SquaredError
 from nnlab.networks.network import Network
@@ -58,11 +58,18 @@ def check_layer(layer: Layer, in_shape: Shape, x: Any = None) -> LayerReport:
     with full_precision():
         for label, batch in points.items():
             delta = away_from_zero(rng, (len(batch), *net.output_shape))
-            wide, inputs, _ = widened(objective, params, batch, delta)
+            (wide, inputs, _), notes = widened(objective, params, batch, delta)
             for suffix, key in keys.items():
                 if found := first_not_finite(np.asarray(net.apply(wide, inputs, key))):
                     reason = f"at {label} forward is not finite ({found}); pass valid inputs as x="
-                    row = RuleCheck(slot.name, "output", "layer δ", "inconclusive", reason)
+                    row = RuleCheck(
+                        slot.name,
+                        "output",
+                        "layer δ",
+                        "inconclusive",
+                        reason,
+                        doubt=Doubt.NOT_FINITE,
+                    )
                     return LayerReport([*_worst_of(heard), row])
                 own = slot.params_in(wide)
                 rows = check_rule(
@@ -72,7 +79,7 @@ def check_layer(layer: Layer, in_shape: Shape, x: Any = None) -> LayerReport:
     rows = _worst_of(heard)
     if LayerReport(rows) and x is None:
         rows = _finite_at_extremes(objective, params, rows, _EXTREME * np.sign(normal))
-    return LayerReport(rows, pinned_notes(inputs.dtype))
+    return LayerReport(rows, notes)
 
 
 def _moved(leaf: jax.Array, rng: np.random.Generator) -> np.ndarray:
@@ -98,7 +105,7 @@ def _finite_at_extremes(
     """A layer whose true output overflows there, such as eˢ, is not at fault."""
     y = np.ones((len(x), *objective.net.output_shape))
     with full_precision():
-        (exact,) = traces(objective, (*widened(objective, params, x, y), None), ("backprop",))
+        (exact,) = traces(objective, (*widened(objective, params, x, y)[0], None), ("backprop",))
         if not all(abs(leaf).max() < 1e30 for leaf in jax.tree.leaves(exact)):
             return rows
         with jax.enable_x64(False):

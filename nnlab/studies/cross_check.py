@@ -9,9 +9,10 @@ import numpy as np
 
 from nnlab._support.arrays import Params, cast, dtype_of, is_traced, named_leaves
 from nnlab.gradcheck.diagnosis import first_not_finite, relative_error
+from nnlab.gradcheck.doubts import Doubt
 from nnlab.gradcheck.probes import away_from_zero
 from nnlab.gradcheck.report import Report
-from nnlab.gradcheck.subject import pinned_notes
+from nnlab.gradcheck.safeguards import failed, pinned_notes, spoilt, widest
 from nnlab.networks.network import BackwardShapeError
 from nnlab.networks.objective import METHODS, Method, Objective, Trace, check_objective
 from nnlab.studies.rules import (
@@ -99,14 +100,24 @@ def cross_check(
     return report
 
 
-def widened(objective: Objective, params: Params, x: Any, y: Any) -> tuple[Params, Any, Any]:
-    """The inputs, checked, in float64 if the network runs in it. Call it under `full_precision`."""
+def widened(
+    objective: Objective, params: Params, x: Any, y: Any
+) -> tuple[tuple[Params, Any, Any], list[str]]:
+    """The inputs, checked, in float64 if the network runs in it, and else a note of why not.
+
+    Call it under `full_precision`.
+    """
     wide = objective.check_inputs(cast(objective.net.check_params(params), np.float64), x, y)
-    try:
-        jax.eval_shape(lambda params, x: objective.net.forward(params, x)[0], *wide[:2])
-    except TypeError:  # a layer holds a float32 constant where JAX promotes nothing
-        return objective.check_inputs(cast(wide[0], np.float32), x, y)
-    return wide
+
+    def if_it_runs(inputs: tuple[Params, Any, Any]) -> tuple[Params, Any, Any]:
+        jax.eval_shape(lambda params, x: objective.net.forward(params, x)[0], *inputs[:2])
+        return inputs
+
+    inputs, refusal = widest(
+        lambda: if_it_runs(wide),
+        lambda: if_it_runs(objective.check_inputs(cast(wide[0], np.float32), x, y)),
+    )
+    return inputs, pinned_notes(inputs[1].dtype, refusal=refusal)
 
 
 def traces(
@@ -127,16 +138,15 @@ def _cross_check(
     given = objective.net.check_params(params)
     dtype = dtype_of(given)
     with full_precision() as callers_x64:
-        params, x64, y64 = widened(objective, params, x, y)
+        (params, x64, y64), notes = widened(objective, params, x, y)
         hand: Trace | None = None
         try:
             hand, auto = traces(objective, (params, x64, y64, key))
         except BackwardShapeError:  # the rule's own check names it
             (auto,) = traces(objective, (params, x64, y64, key), ("autodiff",))
-        if spoilt := _spoilt_forward(auto, ""):
-            return CrossReport([spoilt])
+        if forward := _spoilt_forward(auto, ""):
+            return CrossReport([forward])
         rows = list(_each_rule(objective, params, np.asarray(x64), y64, key, auto))
-        notes = pinned_notes(x64.dtype)
         if hand is None:
             return CrossReport(rows, notes)
         rows = _with_whole_network(objective, rows, hand, auto)
@@ -144,6 +154,10 @@ def _cross_check(
             with jax.enable_x64(callers_x64):
                 narrow = traces(objective, (*objective.check_inputs(given, x, y), key))
             rows = finite_as_given(objective, rows, narrow, f" in {dtype}")
+            rows = _with_error_as_given(objective, rows, narrow[0], hand)
+            errors = [row.error_as_given for row in rows if np.isfinite(row.error_as_given)]
+            if errors and x64.dtype != dtype:
+                notes.append(f"In {dtype}, as given, backprop is {max(errors):.0e} from float64's.")
         return CrossReport(rows, notes)
 
 
@@ -192,14 +206,27 @@ def _with_whole_network(
         if (name := (row.owner, row.quantity)) in ours:
             a, b = ours[name], theirs[name]
             row = dataclasses.replace(row, network_error=relative_error(a, b))
-            explained = row.tolerance + (row.sensitivity + 1e3 * drift) * abs(b).max()
+            relative = row.sensitivity if row.zero_within is None else 0.0
+            explained = (row.zero_within or row.tolerance) + (relative + 1e3 * drift) * abs(b).max()
             if undecided and not abs(a - b).max() <= explained:
                 reason = "its rule passes alone, but in the network backprop and autodiff differ"
-                row, undecided = dataclasses.replace(row, verdict="fail", reason=reason), False
+                row, undecided = failed(row, reason), False
             if row.quantity == DELTA:
                 drift = max(drift, row.network_error)
         result.append(row)
     return result
+
+
+def _with_error_as_given(
+    objective: Objective, rows: list[RuleCheck], narrow: Trace, wide: Trace
+) -> list[RuleCheck]:
+    given, exact = _arrays(objective, narrow), _arrays(objective, wide)
+    return [
+        dataclasses.replace(row, error_as_given=relative_error(given[name], exact[name]))
+        if (name := (row.owner, row.quantity)) in given and row.zero_within is None
+        else row
+        for row in rows
+    ]
 
 
 def _spoilt_forward(trace: Trace, where: str) -> RuleCheck | None:
@@ -207,7 +234,7 @@ def _spoilt_forward(trace: Trace, where: str) -> RuleCheck | None:
         if found := first_not_finite(np.asarray(output)):
             reason = f"the forward pass is not finite{where}: {found}"
             part: Part = "loss δ" if name == "loss" else "layer δ"
-            return RuleCheck(name, "output", part, "inconclusive", reason)
+            return RuleCheck(name, "output", part, "inconclusive", reason, doubt=Doubt.NOT_FINITE)
     return None
 
 
@@ -216,12 +243,11 @@ def finite_as_given(
 ) -> list[RuleCheck]:
     """Float64 can hide an overflow that the user would meet. Mark the row where one starts."""
     arrays = [_arrays(objective, trace) for trace in narrow]
-    spoilt = _spoilt_forward(narrow[0], where)
+    forward = _spoilt_forward(narrow[0], where)
     for i, row in enumerate(rows):
         for method, by_method in zip(METHODS, arrays, strict=True):
-            found = first_not_finite(by_method.get((row.owner, row.quantity), np.zeros(0)))
-            if found and (spoilt is None or spoilt.owner == row.owner):
-                reason = f"{method}'s result is not finite{where}: {found}"
-                failed = dataclasses.replace(row, verdict="fail", reason=reason, dissenter=method)
-                return [*rows[:i], failed, *rows[i + 1 :]]
-    return [spoilt, *rows] if spoilt else rows
+            array = by_method.get((row.owner, row.quantity), np.zeros(0))
+            found = spoilt(row, array, [], where, f"{method}'s result")
+            if found and (forward is None or forward.owner == row.owner):
+                return [*rows[:i], dataclasses.replace(found, dissenter=method), *rows[i + 1 :]]
+    return [forward, *rows] if forward else rows

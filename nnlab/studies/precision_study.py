@@ -73,7 +73,7 @@ def precision_study(
     """
     rows = []
     with full_precision():
-        params, x, y = widened(objective, params, x, y)
+        (params, x, y), _ = widened(objective, params, x, y)
         (exact,) = traces(objective, (params, x, y, key), ("autodiff",))
         for precision in precisions:
             arguments.choice("each of precisions", precision, FORMATS)

@@ -15,12 +15,25 @@ import numpy as np
 
 from nnlab._support.arrays import Params, cast, named_leaves
 from nnlab.gradcheck import diagnosis
-from nnlab.gradcheck.diagnosis import Mismatch, first_not_finite, relative_error
-from nnlab.gradcheck.probes import DOUBTS, Opinion, Probes, nearby, norm, ratio
+from nnlab.gradcheck.diagnosis import Mismatch, relative_error
+from nnlab.gradcheck.doubts import Doubt
+from nnlab.gradcheck.leaves import Leaves, as_float64, eps_of
+from nnlab.gradcheck.probes import Opinion, Probes, norm, probes_for
 from nnlab.gradcheck.report import Verdict
-from nnlab.gradcheck.subject import as_float64, eps_of, floor_for, probes_for
+from nnlab.gradcheck.safeguards import (
+    BLUNTEST,
+    beside_the_kink,
+    doubted,
+    failed,
+    floor_for,
+    passed_as_zero,
+    passed_if_sharp,
+    spoilt,
+    within_noise,
+)
 from nnlab.layers.base import Layer
 from nnlab.networks.losses import Loss
+from nnlab.networks.objective import METHODS
 from nnlab.networks.penalties import Penalty
 from nnlab.tracing.bare import BareProgram
 
@@ -53,6 +66,12 @@ class RuleCheck:
     """The difference in one element that rounding explains."""
     kink_distance: float | None = None
     mismatch: Mismatch | None = None
+    doubt: Doubt | None = None
+    """Why it is inconclusive."""
+    zero_within: float | None = None
+    """Set if it passed as zero: the absolute error that would have been caught."""
+    error_as_given: float = np.nan
+    """Backprop through the whole network in the dtype given, against itself in float64."""
 
     @property
     def name(self) -> str:
@@ -140,15 +159,23 @@ def check_rule(rule: Rule, dtype: np.dtype) -> list[RuleCheck]:
 
     value, gradients = BareProgram(forward, point), BareProgram(both_ways, point, rule.delta)
     floor = floor_for(value.precision, gradients.has_narrow_arithmetic)
+    eps, quantities = eps_of(value.precision), named_leaves(rule.inputs)
 
-    def hear_all(point: list[np.ndarray]) -> list[RuleCheck]:
+    def claim(point: Leaves) -> Leaves:
+        by_hand, _ = gradients(point, rule.delta)
+        return as_float64([by_hand.get(quantity, np.nan) for quantity in quantities])
+
+    def afresh() -> Leaves:
+        return as_float64([BareProgram(forward, point)(point)])
+
+    def hear_all(point: Leaves, noise: float = 0.0) -> list[RuleCheck]:
         by_hand, by_autodiff = gradients(point, rule.delta)
         outputs, rows = as_float64([value(point)]), []
 
         def evaluate(i: int, moved: np.ndarray) -> list[jax.Array]:
             return [value([*point[:i], moved, *point[i + 1 :]])]
 
-        for i, quantity in enumerate(named_leaves(rule.inputs)):
+        for i, quantity in enumerate(quantities):
             is_delta = quantity == DELTA
             part = rule.delta_part if is_delta else rule.parameter_part
             row = RuleCheck(rule.owner, quantity, part, "fail", dissenter="backprop")
@@ -159,28 +186,23 @@ def check_rule(rule: Rule, dtype: np.dtype) -> list[RuleCheck]:
                 rows.append(dataclasses.replace(row, reason=reason))
                 continue
             move = functools.partial(evaluate, i)
-            probes = probes_for(move, point[i], outputs, [rule.delta], value.precision, floor)
-            rounding = 16 * eps_of(value.precision) * rule.terms[0 if is_delta else 1]
+            probes = probes_for(move, point[i], outputs, [rule.delta], eps, floor, noise)
+            rounding = 16 * eps * rule.terms[0 if is_delta else 1]
             rows.append(_hear(row, np.asarray(hand, np.float64), auto, probes, floor, rounding))
         return rows
 
     rows = hear_all(point)
     if any(row.verdict == "fail" for row in rows):
-        again, first = as_float64([BareProgram(forward, point)(point), value(point)])
-        if relative_error(again, first) > 64 * eps_of(value.precision):
-            reason = "forward is not deterministic; draw its noise from the key"
-            return [RuleCheck(r.owner, r.quantity, r.part, "inconclusive", reason) for r in rows]
-    if extra := set(gradients(point, rule.delta)[0]) - set(named_leaves(rule.inputs)):
+        outputs, hear = as_float64([value(point)]), functools.partial(hear_all, point)
+        rows = within_noise(rows, outputs, afresh, 2, value.precision, hear)
+    # The two may follow different conventions at a kink, but not beside it.
+    rows = beside_the_kink(rows, point, value.precision, claim, hear_all)
+    rows = [r if r.verdict == "fail" else dataclasses.replace(r, dissenter=None) for r in rows]
+    if extra := set(gradients(point, rule.delta)[0]) - set(quantities):
         reason = "backward returned a gradient for it, but there is no such parameter"
         rows += [
             RuleCheck(rule.owner, k, rule.parameter_part, "fail", reason, "backprop")
             for k in sorted(extra)
-        ]
-    if any(row.verdict == "inconclusive" for row in rows):
-        # The two may follow different conventions at a kink, but not beside it.
-        rows = [
-            beside if row.verdict == "inconclusive" and beside.mismatch else row
-            for row, beside in zip(rows, hear_all(nearby(point, 1e-4)), strict=True)
         ]
     return sorted(rows, key=lambda row: row.quantity == DELTA)
 
@@ -194,10 +216,9 @@ def _hear(
     rounding: float,
 ) -> RuleCheck:
     """The three voices on one array. `row` starts as a failure of backprop."""
-    for voice, array in (("backprop", hand), ("autodiff", auto)):
-        if found := first_not_finite(array):
-            reason = f"{voice}'s result is not finite: {found}"
-            return dataclasses.replace(row, dissenter=voice, reason=reason)  # type: ignore[arg-type]
+    for voice, array in zip(METHODS, (hand, auto), strict=True):
+        if found := spoilt(row, array, [], name=f"{voice}'s result"):
+            return dataclasses.replace(found, dissenter=voice)
 
     scale, slack = float(abs(auto).max()), rounding * np.sqrt(auto.size)
     tolerance = floor * scale + rounding
@@ -205,23 +226,25 @@ def _hear(
     row = dataclasses.replace(
         row,
         error=relative_error(hand, auto),
-        numerical_error=on_hand.error if on_hand.says in ("agrees", "disagrees") else np.nan,
-        sensitivity=2 * ratio(tolerance, scale) if scale else 0.0,
+        numerical_error=on_hand.error,
+        sensitivity=2 * tolerance / scale if scale else np.inf,
         tolerance=tolerance,
     )
     if abs(hand - auto).max() <= tolerance:
-        if on_hand.says != "disagrees":
-            return dataclasses.replace(row, verdict="pass", dissenter=None)
-        return _blame(row, "numerical", _by_slopes(row, hand, probes, on_hand))
+        if on_hand.verdict == "fail":
+            return _blame(row, "numerical", _by_slopes(row, hand, probes, on_hand))
+        # Terms that cancel leave rounding alone. In 16 bits, that could be any gradient.
+        if not scale or (row.sensitivity > BLUNTEST and floor < 1e-4):
+            return passed_as_zero(row, scale + 2 * tolerance)
+        return passed_if_sharp(row, row.sensitivity)
 
     on_auto = probes.opinion(auto, slack)
-    if on_auto.says == "kink":
-        reason = f"backprop and autodiff differ, but {DOUBTS['kink']}"
-        return dataclasses.replace(row, verdict="inconclusive", dissenter=None, reason=reason)
+    if on_auto.doubt is Doubt.KINK:
+        return doubted(row, Doubt.KINK, f"backprop and autodiff differ, but {Doubt.KINK.value}")
     point = None if row.quantity == DELTA else probes.point
-    if on_auto.says != "disagrees":
+    if on_auto.verdict != "fail":
         return _blame(row, "backprop", diagnosis.against_array(hand, auto, point))
-    if on_hand.says != "disagrees":
+    if on_hand.verdict != "fail":
         return _blame(row, "autodiff", diagnosis.against_array(auto, hand, point))
     return _blame(row, "all", _by_slopes(row, hand, probes, on_hand))
 
@@ -240,4 +263,4 @@ _DISSENT: dict[Voice, str] = {
 
 def _blame(row: RuleCheck, voice: Voice, mismatch: Mismatch) -> RuleCheck:
     reason = f"{_DISSENT[voice]}. In the {row.part}, {mismatch}"
-    return dataclasses.replace(row, dissenter=voice, reason=reason, mismatch=mismatch)
+    return failed(dataclasses.replace(row, dissenter=voice, mismatch=mismatch), reason)

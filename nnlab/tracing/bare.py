@@ -1,15 +1,25 @@
 """A function with its custom derivative rules set aside."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, primitives
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun, jaxprs_in_params, primitives
 
 from nnlab.tracing import dtypes, programs
 from nnlab.tracing.cache import bounded_jit
 from nnlab.tracing.jaxprs import WITH_RULE, as_call, equations, rewritten
+
+_MOST_ROUNDS = 10_000  # after one round too many, a later loop may never be content
+_JAXS_OWN = {
+    value
+    for module in (primitives, jax.lax, jax.lax.linalg)
+    for value in vars(module).values()
+    if isinstance(value, Primitive)
+}
 
 
 class BareProgram:
@@ -21,6 +31,7 @@ class BareProgram:
         self.iterates = any(eqn.primitive is primitives.while_p for eqn in equations(jaxpr))
         self._jaxpr = rewritten(jaxpr, _without_rule)
         self._program = programs.program_of(self._jaxpr, consts, shapes)
+        self._consts, self._shapes = consts, shapes
 
     def __call__(self, *args: Any) -> Any:
         return programs.run(self._program, *jax.tree.leaves(args))
@@ -29,10 +40,38 @@ class BareProgram:
         """Autodiff of the bare operations, for flat lists of float arguments and outputs."""
         return _pull_back(self._program, list(args), list(cotangents))
 
+    def one_round_more(self, *args: Any) -> Any:
+        """The result if every while loop went round once more than it wants to."""
+        longer = rewritten(self._jaxpr, _with_one_round_more)
+        program = programs.program_of(longer, self._consts, self._shapes)
+        return programs.run(program, *jax.tree.leaves(args))
+
+    @functools.cached_property
+    def keeps_rules(self) -> bool:
+        """Whether it has rules that cannot be set aside: a linear solve's, or a new primitive's."""
+        return any(map(_keeps_its_rule, equations(self._jaxpr)))
+
+    @property
+    def draws(self) -> bool:
+        """Whether it draws random numbers."""
+        drawing = primitives.random_bits_p, primitives.random_gamma_p, primitives.threefry2x32_p
+        return any(eqn.primitive in drawing for eqn in equations(self._jaxpr))
+
+    @functools.cached_property
+    def _narrowest(self) -> tuple[np.dtype, JaxprEqn | None]:
+        inputs = [*self._jaxpr.constvars, *self._jaxpr.invars]
+        return dtypes.narrowest(self._jaxpr, inputs[len(self._consts) :])
+
     @property
     def precision(self) -> np.dtype:
-        """The narrowest float type that the arguments pass through."""
-        return dtypes.narrowest(self._jaxpr)
+        """The narrowest float type that the arguments pass through on their way to the result."""
+        return self._narrowest[0]
+
+    @property
+    def pinning_line(self) -> str:
+        """The user's line at which they first have that type, or "" if it is float64."""
+        eqn = self._narrowest[1]
+        return source_info_util.summarize(eqn.source_info) if eqn else ""
 
     @property
     def has_narrow_arithmetic(self) -> bool:
@@ -47,6 +86,45 @@ def _pull_back(program: programs.Program, args: list[Any], cotangents: list[Any]
 
 def _is_rule(eqn: JaxprEqn) -> bool:
     return eqn.primitive in (*WITH_RULE, primitives.stop_gradient_p)
+
+
+def _keeps_its_rule(eqn: JaxprEqn) -> bool:
+    if eqn.primitive is primitives.linear_solve_p:
+        return True
+    if eqn.primitive in _JAXS_OWN or any(True for _ in jaxprs_in_params(eqn.params)):
+        return False
+    return bool(dtypes.floats(eqn.invars) and dtypes.floats(eqn.outvars))
+
+
+def _with_one_round_more(eqn: JaxprEqn) -> JaxprEqn:
+    if eqn.primitive is primitives.linear_solve_p:
+        parts = eqn.params["jaxprs"]
+        longer = type(parts)(*rewritten(tuple(parts), _with_one_round_more))
+        return eqn.replace(params=eqn.params | {"jaxprs": longer})
+    if eqn.primitive is not primitives.while_p:
+        return eqn
+
+    cond, body = (jaxpr_as_fun(eqn.params[name]) for name in ("cond_jaxpr", "body_jaxpr"))
+    first = eqn.params["cond_nconsts"]
+    second = first + eqn.params["body_nconsts"]
+
+    def loop(*operands: Any) -> Any:
+        of_cond, of_body, start = operands[:first], operands[first:second], list(operands[second:])
+
+        def goes_on(state: tuple[Any, list[Any]]) -> jax.Array:
+            return (state[0] < _MOST_ROUNDS) & cond(*of_cond, *state[1])[0].any()
+
+        def one_round(state: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
+            (wants,) = cond(*of_cond, *state[1])  # under vmap, one answer for each member
+            pairs = zip(body(*of_body, *state[1]), state[1], strict=True)
+            return state[0] + 1, [
+                jax.lax.select(jax.lax.broadcast_in_dim(wants, a.shape, range(wants.ndim)), a, b)
+                for a, b in pairs
+            ]
+
+        return body(*of_body, *jax.lax.while_loop(goes_on, one_round, (0, start))[1])
+
+    return as_call(eqn, jax.make_jaxpr(loop)(*(operand.aval for operand in eqn.invars)))
 
 
 def _without_rule(eqn: JaxprEqn) -> JaxprEqn:

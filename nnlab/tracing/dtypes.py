@@ -5,31 +5,65 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 
-def _floats(atoms: Sequence[Any]) -> set[Any]:
+def floats(atoms: Sequence[Any]) -> set[Any]:
+    """The variables among `atoms` that can have a slope."""
     variables = (atom for atom in atoms if not isinstance(atom, Literal))
     return {v for v in variables if jnp.issubdtype(getattr(v.aval, "dtype", int), jnp.inexact)}
 
 
-def narrowest(jaxpr: Jaxpr) -> np.dtype:
-    """The narrowest float type that the arguments pass through."""
-    dtypes = _dependent_dtypes(jaxpr, jaxpr.invars)
-    return max((np.dtype(np.float64), *dtypes), key=lambda dtype: float(jnp.finfo(dtype).eps))
+def narrowest(jaxpr: Jaxpr, arguments: Sequence[Any]) -> tuple[np.dtype, JaxprEqn | None]:
+    """The narrowest float type on a path from `arguments` to the result, and where it starts."""
+    found = [(np.dtype(np.float64), None), *_on_a_path(jaxpr, floats(arguments), jaxpr.outvars)]
+    return max(found, key=lambda pair: float(jnp.finfo(pair[0]).eps))
 
 
-def _dependent_dtypes(jaxpr: Jaxpr, sources: Sequence[Any]) -> Iterator[np.dtype]:
-    dependent = _floats(sources)
+_CALLS = {"jit", "closed_call", "checkpoint", "remat2"}  # operands and results line up inside
+_STEPS = {"sign", "round", "floor", "ceil"}  # like comparisons, these hand on no rounding
+
+
+def _inside(eqn: JaxprEqn, inner: Jaxpr, reached: set[Any]) -> set[Any]:
+    if eqn.primitive.name in _CALLS:
+        pairs = zip(eqn.invars, inner.invars, strict=True)
+        return {own for outer, own in pairs if floats([outer]) & reached}
+    # In a loop or a branch, the inputs do not line up; there, take those of a kind.
+    kinds = {var.aval.dtype for var in floats(eqn.invars) & reached}
+    return {var for var in floats(inner.invars) if var.aval.dtype in kinds}
+
+
+def _reached(jaxpr: Jaxpr, sources: set[Any]) -> set[Any]:
+    reached = set(sources)
     for eqn in jaxpr.eqns:
-        if reached := dependent & _floats(eqn.invars):
-            dependent |= _floats(eqn.outvars)
-            for inner in jaxprs_in_params(eqn.params):
-                # In a loop or a branch, the inputs do not line up; there, take those of a kind.
-                kinds = {var.aval.dtype for var in reached}
-                inputs = [var for var in _floats(inner.invars) if var.aval.dtype in kinds]
-                yield from _dependent_dtypes(inner, inputs)
-    yield from (var.aval.dtype for var in dependent)
+        if eqn.primitive.name in _STEPS or not reached & floats(eqn.invars):
+            continue
+        results = eqn.outvars
+        if eqn.primitive.name in _CALLS and len(results) > 1:
+            (inner,) = jaxprs_in_params(eqn.params)
+            within = _reached(inner, _inside(eqn, inner, reached))
+            pairs = zip(results, inner.outvars, strict=True)
+            results = [outer for outer, own in pairs if floats([own]) & within]
+        reached |= floats(results)
+    return reached
+
+
+def _on_a_path(
+    jaxpr: Jaxpr, sources: set[Any], results: Sequence[Any]
+) -> Iterator[tuple[np.dtype, JaxprEqn]]:
+    reached = _reached(jaxpr, sources)
+    needed, path = floats(results) & reached, []
+    for eqn in reversed(jaxpr.eqns):
+        if needed & floats(eqn.outvars):
+            needed |= floats(eqn.invars) & reached
+            path.append(eqn)
+    for eqn in reversed(path):
+        for inner in jaxprs_in_params(eqn.params):
+            wanted = inner.outvars
+            if eqn.primitive.name in _CALLS:
+                wanted = [own for v, own in zip(eqn.outvars, wanted, strict=True) if v in needed]
+            yield from _on_a_path(inner, _inside(eqn, inner, reached), wanted)
+        yield from ((jnp.finfo(v.aval.dtype).dtype, eqn) for v in needed & floats(eqn.outvars))
 
 
 _ARITHMETIC = {"add", "sub", "mul", "div", "dot_general", "reduce_sum", "exp", "log", "sqrt"}
@@ -37,10 +71,10 @@ _ARITHMETIC = {"add", "sub", "mul", "div", "dot_general", "reduce_sum", "exp", "
 
 def has_narrow_arithmetic(jaxpr: Jaxpr) -> bool:
     """Whether sums or products below float64 reach the result, if only of constants."""
-    needed = _floats(jaxpr.outvars)
+    needed = floats(jaxpr.outvars)
     for eqn in reversed(jaxpr.eqns):
-        if results := needed & _floats(eqn.outvars):
-            needed |= _floats(eqn.invars)
+        if results := needed & floats(eqn.outvars):
+            needed |= floats(eqn.invars)
             narrow = any(var.aval.dtype.itemsize < 8 for var in results)
             if narrow and eqn.primitive.name in _ARITHMETIC:
                 return True

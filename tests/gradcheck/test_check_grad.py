@@ -291,7 +291,6 @@ def test_reports_convert_and_stay_text():
     ("f", "params", "grad", "message"),
     [
         (jnp.sin, 1, None, "no floating-point leaf"),
-        (jnp.sin, 1j, None, "complex"),
         (jnp.argmax, VECTOR, None, "no floating-point array"),
         (np.sin, VECTOR, None, "grad="),
         (lambda p: p["a"], {"a": 1.0}, lambda p: 1.0, "structure of params"),

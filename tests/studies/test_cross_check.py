@@ -245,3 +245,18 @@ def test_a_layer_that_only_runs_in_float32(factor, verdict):
     ):
         assert report.verdict == verdict
         assert "pins float32" in str(report)
+
+
+def test_a_gradient_that_cancels_is_reported_as_zero():
+    class Centre(nnlab.Linear):
+        def forward(self, params, x, key):
+            return x - x.mean(0, keepdims=True), None
+
+        def backward(self, params, cache, delta):
+            return {}, delta - delta.mean(0, keepdims=True)
+
+    report = nnlab.testing.assert_cross_check(*sandwich(Centre()))
+    assert [row.name for row in report.rows if row.zero_within] == ["dense1 b"]
+    assert report.sensitivity < 1e-8
+    assert "zero, to within" in str(report)
+    assert 1e-9 < np.nanmax([row.error_as_given for row in report.rows]) < 1e-5

@@ -1,0 +1,20 @@
+"""Why a check could not decide."""
+
+import enum
+
+
+class Doubt(enum.Enum):
+    """The ground of an inconclusive verdict. Its value is what the report says."""
+
+    KINK = "there is a kink or a jump at this point, where no one gradient is right"
+    NEAR_KINK = "a kink lies within every step that rounding allows"
+    ROUNDING = "the difference is lost in rounding"
+    FLAT = "the function does not move, so any difference is lost in rounding"
+    EDGE = "the function is not finite on both sides of this point"
+    NOT_FINITE = "the value is not finite"
+    RANDOM = "the function is not deterministic; draw its noise from a fixed key, or switch it off"
+    SOLVER = "the tolerance of an iterative solver may explain this; tighten it and check again"
+    DTYPE = "the gradient is right in float64, but rounding spoils it in the dtype given"
+
+
+KINKS = (Doubt.KINK, Doubt.NEAR_KINK)
