@@ -23,6 +23,8 @@ class Slopes(NamedTuple):
     """The steepest secant at the largest step: a scale for a slope that is itself 0."""
     rounding: float
     """The least noise in the function's value."""
+    curvature: float
+    """The size of the second derivative at the smallest step, or 0 if that is not finite."""
 
 
 def slopes(change: Callable[[float], float], steps: np.ndarray, rounding: float) -> Slopes:
@@ -53,6 +55,7 @@ def slopes(change: Callable[[float], float], steps: np.ndarray, rounding: float)
         (secants == 0)[used],
         float(np.append(0, secants[np.isfinite(secants)])[-1]),
         rounding,
+        float(np.nan_to_num(abs(gap[0]) / steps[0], posinf=0)),
     )
 
 

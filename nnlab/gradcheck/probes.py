@@ -115,7 +115,9 @@ class Probes:
         size, opinions = norm(claimed), []
         for probe in range(min(probes, self.point.size)):
             claim = float(np.vdot(claimed, self.direction(probe)))
-            allowance = self._floor * size + slack
+            # No gradient is surer than an ulp of the point makes it. At a minimum, that is all.
+            unsure = 4 * self._eps * self._scale * self._first(probe).curvature
+            allowance = self._floor * size + slack + unsure
             opinions.append(
                 self._at_a_glance(probe, claim, size, allowance)
                 or self._in_full(probe, claim, size, allowance)

@@ -76,14 +76,12 @@ def spoilt(
     return None
 
 
-def widest(
-    wide: Callable[[], _Result], as_given: Callable[[], _Result]
-) -> tuple[_Result, Exception | None]:
+def widest(wide: Callable[[], _Result], as_given: Callable[[], _Result]) -> tuple[_Result, str]:
     """wide(), or else as_given() and what wide() raised. A true error is raised by both."""
     try:
-        return wide(), None
+        return wide(), ""
     except REFUSALS as error:
-        refusal = error
+        refusal = described(error)  # its traceback would keep float64 constants in JAX's caches
     return as_given(), refusal
 
 
@@ -96,13 +94,13 @@ def described(error: Exception) -> str:
     return f"{type(error).__name__}{where}: {first_line}"
 
 
-def pinned_notes(precision: Any, line: str = "", refusal: Exception | None = None) -> list[str]:
+def pinned_notes(precision: Any, line: str = "", refusal: str = "") -> list[str]:
     """What a report says if it was not judged in float64."""
     if precision == np.float64:
         return []
     where = f" at {line}" if line else ""
     note = f"The code pins {np.dtype(precision)}{where}, so it was judged at that precision."
-    return [f"{note} In float64 it raised {described(refusal)}." if refusal else note]
+    return [f"{note} In float64 it raised {refusal}." if refusal else note]
 
 
 def spread(first: Leaves, again: Leaves) -> float:

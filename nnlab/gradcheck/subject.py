@@ -38,7 +38,7 @@ class Subject:
         self.is_scalar = [output.shape for output in self.outputs] == [()]
         self.noise = self.gradient_noise = 0.0
         """How much two runs differ, relative to their size."""
-        self.refusal: Exception | None = None
+        self.refusal = ""
         """What the code raised in float64."""
 
         rng = np.random.default_rng(0)

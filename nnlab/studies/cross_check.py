@@ -1,7 +1,8 @@
 """Check a network's hand-written gradients against `jax.grad` and against differences."""
 
 import dataclasses
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import jax
@@ -18,6 +19,7 @@ from nnlab.networks.objective import METHODS, Method, Objective, Trace, check_ob
 from nnlab.studies.rules import (
     DELTA,
     Part,
+    Rule,
     RuleCheck,
     Voice,
     check_rule,
@@ -147,9 +149,10 @@ def _cross_check(
         if forward := _spoilt_forward(auto, ""):
             return CrossReport([forward])
         rows = list(_each_rule(objective, params, np.asarray(x64), y64, key, auto))
+        rule_of = functools.partial(_rule_of, objective, params, np.asarray(x64), key, auto)
         if hand is None:
             return CrossReport(rows, notes)
-        rows = _with_whole_network(objective, rows, hand, auto)
+        rows = _with_whole_network(objective, rows, hand, auto, rule_of)
         if dtype != np.float64 and CrossReport(rows):
             with jax.enable_x64(callers_x64):
                 narrow = traces(objective, (*objective.check_inputs(given, x, y), key))
@@ -161,22 +164,36 @@ def _cross_check(
         return CrossReport(rows, notes)
 
 
+def _rule_of(
+    objective: Objective,
+    params: Params,
+    x: np.ndarray,
+    key: Any,
+    auto: Trace,
+    name: str,
+    delta: np.ndarray,
+) -> Rule:
+    """The rule of the layer `name`, at the input that the network gave it."""
+    net = objective.net
+    k = net.names.index(name)
+    layer_input = np.asarray((x, *auto.outputs.values())[k])
+    own, layer_key = net.slots[k].params_in(params), net.layer_keys(key)[k]
+    return layer_rule(name, net.slots[k].layer, own, layer_input, layer_key, delta)
+
+
 def _each_rule(
     objective: Objective, params: Params, x: np.ndarray, y: Any, key: Any, auto: Trace
 ) -> Iterator[RuleCheck]:
     net, rng = objective.net, np.random.default_rng(0)
-    *inputs, scores = (x, *map(np.asarray, auto.outputs.values()))
-    yield from check_rule(loss_rule(objective.loss, scores, y), x.dtype)
-    places = zip(net.slots, inputs, net.layer_keys(key), strict=True)
-    for slot, layer_input, layer_key in reversed(list(places)):
+    *_, scores = x, *auto.outputs.values()
+    yield from check_rule(loss_rule(objective.loss, np.asarray(scores), y), x.dtype)
+    for slot in reversed(net.slots):
         delta = np.asarray(auto.deltas[slot.name])
         if not delta.any() or first_not_finite(delta):  # such a δ would hide any fault
             delta = away_from_zero(rng, delta.shape)
-        own = slot.params_in(params)
-        distance = slot.layer.kink_distance(layer_input)
-        for row in check_rule(
-            layer_rule(slot.name, slot.layer, own, layer_input, layer_key, delta), x.dtype
-        ):
+        rule = _rule_of(objective, params, x, key, auto, slot.name, delta)
+        distance = slot.layer.kink_distance(rule.inputs[DELTA])
+        for row in check_rule(rule, x.dtype):
             yield dataclasses.replace(row, kink_distance=distance)
     if jax.tree.leaves(weights := net.weights(params)):
         for penalty in objective.penalties:
@@ -197,10 +214,23 @@ def _arrays(objective: Objective, trace: Trace) -> dict[tuple[str, str], np.ndar
 
 
 def _with_whole_network(
-    objective: Objective, rows: list[RuleCheck], hand: Trace, auto: Trace
+    objective: Objective,
+    rows: list[RuleCheck],
+    hand: Trace,
+    auto: Trace,
+    rule_of: Callable[[str, np.ndarray], Rule],
 ) -> list[RuleCheck]:
     """Add the end-to-end errors. Where every rule passes, they test what joins the rules."""
     ours, theirs = _arrays(objective, hand), _arrays(objective, auto)
+
+    def inherited(row: RuleCheck) -> np.ndarray | float:
+        """What the layer makes of the difference in its incoming δ, which it may magnify."""
+        if row.owner not in hand.deltas:
+            return 0.0
+        rule = rule_of(row.owner, np.asarray(hand.deltas[row.owner] - auto.deltas[row.owner]))
+        found = rule.backward(*cast((rule.inputs, rule.delta), rule.inputs[DELTA].dtype))
+        return np.asarray(named_leaves(found)[row.quantity])
+
     undecided, drift, result = bool(CrossReport(rows)), 0.0, []
     for row in rows:
         if (name := (row.owner, row.quantity)) in ours:
@@ -208,7 +238,8 @@ def _with_whole_network(
             row = dataclasses.replace(row, network_error=relative_error(a, b))
             relative = row.sensitivity if row.zero_within is None else 0.0
             explained = (row.zero_within or row.tolerance) + (relative + 1e3 * drift) * abs(b).max()
-            if undecided and not abs(a - b).max() <= explained:
+            differs = undecided and not abs(a - b).max() <= explained
+            if differs and not abs(a - b - inherited(row)).max() <= explained:
                 reason = "its rule passes alone, but in the network backprop and autodiff differ"
                 row, undecided = failed(row, reason), False
             if row.quantity == DELTA:

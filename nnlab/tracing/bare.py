@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun, jaxprs_in_params, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxpr_as_fun, jaxprs_in_params, primitives
 
 from nnlab.tracing import dtypes, programs
 from nnlab.tracing.cache import bounded_jit
@@ -29,9 +29,11 @@ class BareProgram:
         jaxpr, consts, shapes = programs.trace(function, *args)
         self.has_rules = any(map(_is_rule, equations(jaxpr)))
         self.iterates = any(eqn.primitive is primitives.while_p for eqn in equations(jaxpr))
-        self._jaxpr = rewritten(jaxpr, _without_rule)
-        self._program = programs.program_of(self._jaxpr, consts, shapes)
-        self._consts, self._shapes = consts, shapes
+        bare = rewritten(jaxpr, _without_rule)
+        self._program = programs.program_of(bare, consts, shapes)
+        # While a jaxpr holds a float64 constant, JAX hands that to float32 code too, and crashes.
+        inputs, names = [*bare.constvars, *bare.invars], bare.debug_info.with_unknown_names()
+        self._jaxpr = bare.replace(constvars=[], invars=inputs, debug_info=names)
 
     def __call__(self, *args: Any) -> Any:
         return programs.run(self._program, *jax.tree.leaves(args))
@@ -43,7 +45,7 @@ class BareProgram:
     def one_round_more(self, *args: Any) -> Any:
         """The result if every while loop went round once more than it wants to."""
         longer = rewritten(self._jaxpr, _with_one_round_more)
-        program = programs.program_of(longer, self._consts, self._shapes)
+        program = programs.program_of(longer, self._program.consts, self._program.code.shapes)
         return programs.run(program, *jax.tree.leaves(args))
 
     @functools.cached_property
@@ -54,13 +56,11 @@ class BareProgram:
     @property
     def draws(self) -> bool:
         """Whether it draws random numbers."""
-        drawing = primitives.random_bits_p, primitives.random_gamma_p, primitives.threefry2x32_p
-        return any(eqn.primitive in drawing for eqn in equations(self._jaxpr))
+        return _draws(self._jaxpr)
 
     @functools.cached_property
     def _narrowest(self) -> tuple[np.dtype, JaxprEqn | None]:
-        inputs = [*self._jaxpr.constvars, *self._jaxpr.invars]
-        return dtypes.narrowest(self._jaxpr, inputs[len(self._consts) :])
+        return dtypes.narrowest(self._jaxpr, self._jaxpr.invars[len(self._program.consts) :])
 
     @property
     def precision(self) -> np.dtype:
@@ -88,6 +88,11 @@ def _is_rule(eqn: JaxprEqn) -> bool:
     return eqn.primitive in (*WITH_RULE, primitives.stop_gradient_p)
 
 
+def _draws(jaxpr: Jaxpr) -> bool:
+    drawing = primitives.random_bits_p, primitives.random_gamma_p, primitives.threefry2x32_p
+    return any(eqn.primitive in drawing for eqn in equations(jaxpr))
+
+
 def _keeps_its_rule(eqn: JaxprEqn) -> bool:
     if eqn.primitive is primitives.linear_solve_p:
         return True
@@ -101,8 +106,8 @@ def _with_one_round_more(eqn: JaxprEqn) -> JaxprEqn:
         parts = eqn.params["jaxprs"]
         longer = type(parts)(*rewritten(tuple(parts), _with_one_round_more))
         return eqn.replace(params=eqn.params | {"jaxprs": longer})
-    if eqn.primitive is not primitives.while_p:
-        return eqn
+    if eqn.primitive is not primitives.while_p or _draws(eqn.params["body_jaxpr"].jaxpr):
+        return eqn  # a sampler that rejects draws converges to nothing
 
     cond, body = (jaxpr_as_fun(eqn.params[name]) for name in ("cond_jaxpr", "body_jaxpr"))
     first = eqn.params["cond_nconsts"]

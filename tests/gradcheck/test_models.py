@@ -8,7 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+import pytest
 
 import nnlab
 
@@ -53,6 +53,7 @@ def test_flax_linen():
 
 
 def test_flax_nnx_with_state():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it lags behind JAX's releases
     rngs = nnx.Rngs(0)
     layers = nnx.Linear(2, 2, rngs=rngs), nnx.BatchNorm(2, rngs=rngs), nnx.Dropout(0.3, rngs=rngs)
     model = nnx.Sequential(*layers)

@@ -306,3 +306,21 @@ def test_an_error_just_above_the_stated_sensitivity_fails(seed):
             error = 1.1 * row.sensitivity * np.linalg.norm(leaf) * shape / np.linalg.norm(shape)
             spoilt = functools.partial(grad, none | {name: np.asarray(error)})
             assert nnlab.check_grad(f, params, spoilt).failures == [row.name]
+
+
+def test_a_large_float64_constant_beside_float32_parameters():
+    data = np.linspace(0, 1, 2000)
+    nnlab.testing.assert_grad(lambda w: jnp.sin(w * data).sum(), np.float32(1))
+
+
+def test_a_rejection_sampler_is_not_taken_for_a_solver():
+    def draw(a):
+        def again(state):
+            key, sub = jax.random.split(state[0])
+            return key, a * jax.random.uniform(sub, dtype=a.dtype)
+
+        return jax.lax.while_loop(lambda state: state[1] < 0.5, again, (jax.random.key(0), 0 * a))[
+            1
+        ]
+
+    assert nnlab.check_grad(ruled(draw, lambda a: 1.001 * draw(a) / a), 1.0).verdict == "fail"

@@ -260,3 +260,15 @@ def test_a_gradient_that_cancels_is_reported_as_zero():
     assert report.sensitivity < 1e-8
     assert "zero, to within" in str(report)
     assert 1e-9 < np.nanmax([row.error_as_given for row in report.rows]) < 1e-5
+
+
+def test_rounding_that_a_layer_magnifies_is_no_fault_of_the_network():
+    """δ is a hair off beside its largest element, and the next rule keeps only a tiny one."""
+
+    class Rounds(nnlab.Linear):
+        def backward(self, params, cache, delta):
+            return {}, delta + 1e-10 * abs(delta).max()
+
+    objective, params, x, _ = problem([Gain(), Rounds()], inputs=2, rows=1)
+    params = {"gain1": {"g": np.array([0, 1], np.float32)}}
+    nnlab.testing.assert_cross_check(objective, params, 0 * x, np.array([[1, 1e-8]]))
