@@ -11,7 +11,7 @@ from nnlab.gradcheck.diagnosis import Mismatch, first_not_finite, largest, relat
 from nnlab.gradcheck.doubts import Doubt
 from nnlab.gradcheck.entries import as_one_slope
 from nnlab.gradcheck.leaves import Leaves, eps_of
-from nnlab.gradcheck.probes import Probes, nearby, norm, ratio
+from nnlab.gradcheck.probes import Probes, nearby, norm
 from nnlab.gradcheck.report import Verdict
 from nnlab.gradcheck.safeguards import (
     BLUNTEST,
@@ -19,11 +19,13 @@ from nnlab.gradcheck.safeguards import (
     failed,
     passed_as_zero,
     passed_if_sharp,
+    sensitivity_of,
     spoilt,
 )
 from nnlab.gradcheck.subject import Subject
 
 BARE_AUTODIFF, DIFFERENCES = "bare autodiff", "differences"
+_SHARP = 1e-6  # where differences are this sensitive, terms do not cancel enough to hide rounding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,17 +155,22 @@ def _by_bare_autodiff(
     if opinion.verdict == "fail" or opinion.doubt in (Doubt.KINK, Doubt.EDGE):
         return None
     miss, tolerance = largest(claimed - reference), bare.tolerance(i)
+    may_cancel = opinion.sensitivity > _SHARP
     if miss <= tolerance:
         row = dataclasses.replace(row, error=relative_error(claimed, reference))
         if not reference.any():  # which may be underflow, so only differences can bound it
             return passed_as_zero(row, opinion.bound)
-        relative = tolerance / largest(reference)
-        if relative > min(probes.limit, BLUNTEST / 2):
+        sensitivity = sensitivity_of(tolerance + miss, reference)
+        if tolerance > probes.limit * largest(reference) or sensitivity > BLUNTEST:
             return None
-        return passed_if_sharp(row, 2 * relative)
-    if miss <= tolerance + bare.hidden_rounding and probes.opinion(claimed).verdict != "fail":
+        if may_cancel:  # a miss that this explains is left to differences, below
+            hidden = sensitivity_of(tolerance + miss + bare.hidden_rounding, reference)
+            sensitivity = max(sensitivity, min(hidden, opinion.sensitivity, BLUNTEST))
+        return passed_if_sharp(row, sensitivity)
+    is_slight = may_cancel and miss <= tolerance + bare.hidden_rounding
+    if is_slight and probes.opinion(claimed).verdict != "fail":
         return None
-    sensitivity = 2 * ratio(tolerance, largest(reference) or largest(claimed))
+    sensitivity = sensitivity_of(tolerance, reference if reference.any() else claimed)
     mismatch = diagnosis.against_array(claimed, reference, probes.point)
     return _wrong(row, sensitivity, as_one_slope(subject, i, mismatch, None))
 

@@ -16,7 +16,7 @@ import numpy as np
 from nnlab.gradcheck.diagnosis import first_not_finite, relative_error
 from nnlab.gradcheck.doubts import KINKS, Doubt
 from nnlab.gradcheck.leaves import Leaves, eps_of
-from nnlab.gradcheck.probes import nearby
+from nnlab.gradcheck.probes import nearby, norm, ratio
 
 Row = TypeVar("Row", bound=Any)
 _Result = TypeVar("_Result")
@@ -37,6 +37,11 @@ def floor_for(precision: Any, narrow_constants: bool) -> float:
     """The relative difference below which two gradients count as the same."""
     eps = eps_of(precision)
     return max(_FLOOR_NARROW if narrow_constants else _FLOOR, eps * (32 if eps < 1e-4 else 4))
+
+
+def sensitivity_of(tolerance: float, reference: np.ndarray) -> float:
+    """The relative error that takes some element past `tolerance`, however it is spread."""
+    return 1.25 * ratio(tolerance * np.sqrt(reference.size), norm(reference))
 
 
 def doubted(row: Row, doubt: Doubt, reason: str | None = None) -> Row:

@@ -28,6 +28,7 @@ from nnlab.gradcheck.safeguards import (
     floor_for,
     passed_as_zero,
     passed_if_sharp,
+    sensitivity_of,
     spoilt,
     within_noise,
 )
@@ -221,16 +222,16 @@ def _hear(
             return dataclasses.replace(found, dissenter=voice)
 
     scale, slack = float(abs(auto).max()), rounding * np.sqrt(auto.size)
-    tolerance = floor * scale + rounding
+    tolerance, miss = floor * scale + rounding, float(abs(hand - auto).max())
     on_hand = probes.opinion(hand, slack)
     row = dataclasses.replace(
         row,
         error=relative_error(hand, auto),
         numerical_error=on_hand.error,
-        sensitivity=2 * tolerance / scale if scale else np.inf,
+        sensitivity=sensitivity_of(tolerance + min(miss, tolerance), auto),
         tolerance=tolerance,
     )
-    if abs(hand - auto).max() <= tolerance:
+    if miss <= tolerance:
         if on_hand.verdict == "fail":
             return _blame(row, "numerical", _by_slopes(row, hand, probes, on_hand))
         # Terms that cancel leave rounding alone. In 16 bits, that could be any gradient.

@@ -308,6 +308,23 @@ def test_an_error_just_above_the_stated_sensitivity_fails(seed):
             assert nnlab.check_grad(f, params, spoilt).failures == [row.name]
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_the_sensitivity_holds_for_a_peaked_or_saturated_gradient(seed):
+    """The error is spread evenly, where an element-wise comparison is weakest."""
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(7, 10, 400)
+    x[: seed % 2] = 0
+    true = 1 / np.cosh(x) ** 2
+
+    def check(gradient):
+        return nnlab.check_grad(lambda x: jnp.tanh(x).sum(), x, lambda x: jnp.asarray(gradient))
+
+    report = check(true)
+    assert report.verdict == "pass"
+    error = 1.1 * report.sensitivity * np.linalg.norm(true) * rng.choice([-1, 1], 400) / 20
+    assert check(true + error).verdict == "fail"
+
+
 def test_a_large_float64_constant_beside_float32_parameters():
     data = np.linspace(0, 1, 2000)
     nnlab.testing.assert_grad(lambda w: jnp.sin(w * data).sum(), np.float32(1))
