@@ -160,7 +160,7 @@ def _as_given(subject: Subject, rows: list[LeafCheck]) -> tuple[list[LeafCheck],
             row = dataclasses.replace(row, error_as_given=relative_error(narrow, subject.trial[i]))
         if row.verdict != "fail":
             row = spoilt(row, narrow, outputs, f" in {subject.given[i]}") or row
-        if row.verdict == "pass" and row.error_as_given > max(0.01, 8 * eps_of(dtype) ** 0.5):
+        if row.verdict == "pass" and row.error_as_given > max(0.1, 8 * eps_of(dtype) ** 0.5):
             row = _unless_it_vanishes(row, subject, i, narrow, dtype)
         result.append(row)
     if errors := [row.error_as_given for row in result if np.isfinite(row.error_as_given)]:

@@ -31,6 +31,8 @@ class Opinion(NamedTuple):
     bound: float = np.inf
     """The smallest absolute error that they would have shown."""
     doubt: Doubt | None = None
+    at_a_glance: bool = False
+    """Whether one step sufficed, so that the slope is not small beside the function's rounding."""
 
 
 def _unsure(doubt: Doubt, step: float, bound: float = np.inf) -> Opinion:
@@ -153,7 +155,7 @@ class Probes:
         miss, tolerance = abs(claim - value), error + allowance
         if error < _SHARP * size and miss <= tolerance:
             bound = self._luck() * tolerance
-            return Opinion("pass", miss / size, bound / size, step, bound)
+            return Opinion("pass", miss / size, bound / size, step, bound, at_a_glance=True)
         if error < _SHARP * abs(value) and miss > 100 * tolerance:
             return self._contradiction(probe, first, 0, miss, size)
         return None

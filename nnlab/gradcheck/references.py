@@ -25,7 +25,6 @@ from nnlab.gradcheck.safeguards import (
 from nnlab.gradcheck.subject import Subject
 
 BARE_AUTODIFF, DIFFERENCES = "bare autodiff", "differences"
-_SHARP = 1e-6  # where differences are this sensitive, terms do not cancel enough to hide rounding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,7 +154,7 @@ def _by_bare_autodiff(
     if opinion.verdict == "fail" or opinion.doubt in (Doubt.KINK, Doubt.EDGE):
         return None
     miss, tolerance = largest(claimed - reference), bare.tolerance(i)
-    may_cancel = opinion.sensitivity > _SHARP
+    may_cancel = not opinion.at_a_glance
     if miss <= tolerance:
         row = dataclasses.replace(row, error=relative_error(claimed, reference))
         if not reference.any():  # which may be underflow, so only differences can bound it
