@@ -99,6 +99,11 @@ class Parameters:
                 leaves[i] = leaves[i] + 1j * value
         return self._tree.unflatten(leaves)
 
+    def values_in(self, params: Any) -> list[Any]:
+        """The inverse of `rebuilt`."""
+        leaves = self._tree.flatten_up_to(params)
+        return [_part(leaves[i], part) for i, part in self._where]
+
     def of_gradient(self, found: Any) -> list[Any]:
         """The leaves of a user's gradient that stand for `values`. Slopes are their real parts.
 

@@ -42,6 +42,9 @@ def origins(
     except UNTRACEABLE as error:
         cause = str(error).splitlines()[0].rstrip(".")
         return [], [f"No origin: f cannot be entered, since JAX cannot trace it ({cause})."]
+    except Exception as error:  # the verdict stands, and must not be lost with the search
+        cause = f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
+        return [], [f"No origin: a part of f cannot be entered or run alone ({cause})."]
 
 
 def of_whole(function: Callable[..., Any], kind: Kind, reason: str) -> Origin:

@@ -66,7 +66,7 @@ def allowing(f: Callable[[Any], Any], params: Any, allow: Collection[str]) -> Ca
     start = Parameters(params)
 
     def allowed(params: Any) -> Any:
-        point = [jnp.asarray(leaf) for leaf in start.of_gradient(params)]
+        point = [jnp.asarray(leaf) for leaf in start.values_in(params)]
         closed = jax.make_jaxpr(lambda *p: real_outputs(f(start.rebuilt(p))))(*point)
         base = [jnp.asarray(x, p.dtype) for x, p in zip(start.values, point, strict=True)]
         return run_allowing(closed, allow, base, point)
