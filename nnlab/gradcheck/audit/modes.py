@@ -13,7 +13,7 @@ from nnlab.gradcheck.audit.screen import Seen, Slopes
 from nnlab.gradcheck.origins import stops
 from nnlab.gradcheck.origins.origin import Traced
 from nnlab.gradcheck.probes import away_from_zero
-from nnlab.tracing import dtypes, programs
+from nnlab.tracing import programs
 
 Mode = Literal["reverse", "forward", "second order", "vmap"]
 MODES: tuple[Mode, ...] = ("reverse", "forward", "second order", "vmap")
@@ -52,7 +52,7 @@ class Trial:
 
     def __init__(self, function: Traced, allow: Collection[str]) -> None:
         self._function, self._allow = function, allow
-        self.eps = float(jnp.finfo(dtypes.narrowest(function.closed.jaxpr)).eps)
+        self.eps = function.eps
         self._program = functools.cache(self._traced)
         self._usual: dict[Mode, float] = {}  # the slopes' size at the first smooth point
 

@@ -7,8 +7,9 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from nnlab.gradcheck.leaves import Parameters, real_outputs
+from nnlab.gradcheck.leaves import Parameters, eps_of, real_outputs
 from nnlab.gradcheck.probes import away_from_zero
+from nnlab.tracing import dtypes
 from nnlab.tracing.sites import Line
 
 Kind = Literal["rule", "not finite", "stop_gradient", "operation"]
@@ -41,6 +42,12 @@ class Traced(NamedTuple):
 
     closed: Any
     point: list[np.ndarray]
+
+    @property
+    def eps(self) -> float:
+        """Of the narrowest float type that the point passes through."""
+        jaxpr = self.closed.jaxpr
+        return eps_of(dtypes.narrowest(jaxpr, jaxpr.invars)[0])
 
     def weights(self) -> list[np.ndarray]:
         """To sum the outputs with, so that faults in different ones do not cancel."""

@@ -10,7 +10,7 @@ import numpy as np
 from nnlab.gradcheck.leaves import Parameters, real_outputs
 from nnlab.gradcheck.origins.origin import Origin, Traced
 from nnlab.gradcheck.probes import away_from_zero, typical
-from nnlab.tracing import dtypes, programs
+from nnlab.tracing import programs
 from nnlab.tracing.sites import Site, line_of, name_of
 from nnlab.tracing.walk import Lanes, as_it_is, walk
 
@@ -26,7 +26,7 @@ def find(function: Traced, sites: Sequence[Site], failed: Sequence[bool]) -> Ite
     if not sites:
         return
     numbers, rng = {site: number for number, site in enumerate(sites)}, np.random.default_rng(0)
-    eps, weights = float(jnp.finfo(dtypes.narrowest(function.closed.jaxpr)).eps), function.weights()
+    eps, weights = function.eps, function.weights()
 
     def outputs(held: Any, point: list[Any], moved: list[Any]) -> list[Any]:
         def visit(site: Site, operands: list[Lanes], step: Any) -> list[Lanes]:
