@@ -20,13 +20,18 @@ from nnlab.layers.activations import (
     Softplus,
     Tanh,
 )
+from nnlab.layers.attention import Attention
+from nnlab.layers.autodiff import AutodiffLayer
 from nnlab.layers.base import Layer
+from nnlab.layers.containers import Parallel, Residual, Sequential
 from nnlab.layers.convolution import Conv2D
 from nnlab.layers.dense import Dense
+from nnlab.layers.embedding import Embedding, Positions
 from nnlab.layers.initializers import Uniform
 from nnlab.layers.noise import Dropout, GaussianNoise, MaskingNoise, SaltPepperNoise
-from nnlab.layers.pooling import AvgPool2D, MaxPool2D
-from nnlab.layers.recurrent import RNN
+from nnlab.layers.normalization import BatchNorm, LayerNorm, RMSNorm
+from nnlab.layers.pooling import AvgPool2D, GlobalAvgPool, MaxPool2D
+from nnlab.layers.recurrent import GRU, LSTM, RNN
 from nnlab.layers.reshape import Flatten
 from nnlab.models.autoencoder import (
     autoencoder,
@@ -43,6 +48,7 @@ from nnlab.models.pca import PCA, pca
 from nnlab.models.pretrain import pretrain
 from nnlab.models.storage import load, save
 from nnlab.models.subspaces import ordered_components, principal_angles
+from nnlab.models.transformer import transformer
 from nnlab.networks.losses import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy, SquaredError
 from nnlab.networks.network import Network
 from nnlab.networks.objective import Objective, Trace
@@ -62,20 +68,28 @@ __version__ = "0.1.0"
 __all__ = [
     "ELU",
     "GELU",
+    "GRU",
     "L1",
     "L2",
+    "LSTM",
     "PCA",
     "RNN",
     "Activation",
+    "Attention",
+    "AutodiffLayer",
     "AvgPool2D",
+    "BatchNorm",
     "Conv2D",
     "Dense",
     "DivergedError",
     "Dropout",
+    "Embedding",
     "Flatten",
     "GaussianNoise",
+    "GlobalAvgPool",
     "GradientCheckError",
     "Layer",
+    "LayerNorm",
     "LeakyReLU",
     "Linear",
     "Loss",
@@ -83,12 +97,17 @@ __all__ = [
     "MaxPool2D",
     "Network",
     "Objective",
+    "Parallel",
     "Penalty",
+    "Positions",
+    "RMSNorm",
     "ReLU",
     "Report",
+    "Residual",
     "Result",
     "Results",
     "SaltPepperNoise",
+    "Sequential",
     "SiLU",
     "Sigmoid",
     "SigmoidCrossEntropy",
@@ -134,6 +153,7 @@ __all__ = [
     "step",
     "taylor_test",
     "testing",
+    "transformer",
 ]
 
 

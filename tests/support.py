@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import nnlab
+from nnlab._support.arrays import nested
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,15 +36,14 @@ def problem(layers, inputs=4, loss=None, penalty=None, rows=6, dtype=jnp.float32
 
     def start(slot):
         """Shipped layers' in NumPy, since `init` compiles anew for each shape."""
-        if (
-            not isinstance(slot.layer, nnlab.Dense | nnlab.Conv2D | nnlab.RNN)
-            or slot.layer.initializer
-        ):
-            return slot.layer.init(jax.random.key(0), slot.in_shape, jnp.float32)[0]
+        layer = slot.layer
+        if not type(layer).__module__.startswith("nnlab") or getattr(layer, "initializer", None):
+            return layer.init(jax.random.key(0), slot.in_shape, jnp.float32)[0]
         return {
             name: (spec.ndim > 1)
             * draws.uniform(-1.7, 1.7, spec.shape)
             / math.prod(spec.shape[:-1]) ** 0.5
+            + (name in ("scale", "variance"))
             for name, spec in slot.params.items()
         }
 
@@ -51,9 +51,10 @@ def problem(layers, inputs=4, loss=None, penalty=None, rows=6, dtype=jnp.float32
         lambda leaf: jax.device_put(
             (np.asarray(leaf) + 0.1 * rng.standard_normal(leaf.shape)).astype(dtype)
         ),
-        {slot.name: start(slot) for slot in net.slots if slot.params},
+        nested({slot.name: start(slot) for slot in net.leaves}),
     )
     x = rng.standard_normal((rows, *net.input_shape))
+    x = rng.integers(net.token_limit, size=x.shape) if net.root.takes_tokens else x
     y = rng.dirichlet(np.ones(net.output_shape[-1]), (rows, *net.output_shape[:-1]))
     return nnlab.Objective(net, loss or nnlab.SquaredError(), penalty), params, x, y
 

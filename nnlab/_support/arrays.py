@@ -1,7 +1,8 @@
 """The boundary where users' arrays, lists and tables become checked floating-point JAX arrays."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import jax
@@ -138,6 +139,25 @@ def as_float_rows(name: str, value: Any, shape: Shape, dtype: DTypeLike) -> jax.
     return as_floats(name, as_rows(name, value, shape), dtype, value)
 
 
+def as_tokens(name: str, value: Any, shape: Shape, limit: int) -> jax.Array:
+    """`value` as N examples of `shape`, in int32. Refuses all but whole numbers below `limit`."""
+    array = on_host(as_rows(name, value, shape))
+    if is_traced(array):  # which cannot be refused, so a bad token becomes one that gives NaN
+        tokens = array.astype(jnp.int32)
+        return jnp.where(tokens.astype(array.dtype) == array, tokens, -1)
+
+    def is_bad(block: np.ndarray) -> np.ndarray:
+        exact = block.astype(np.float64)
+        return ~((exact >= 0) & (exact < limit) & (exact == np.floor(exact)))
+
+    if index := first_where(array, is_bad):
+        raise ValueError(
+            f"{name} holds {array[index]} at {place(index, value)}, but tokens are whole numbers "
+            f"from 0 to {limit - 1}; number them so, or give the Embedding a larger count"
+        )
+    return jax.device_put(array.astype(np.int32, copy=False))
+
+
 def cast(tree: Any, dtype: DTypeLike) -> Any:
     """`tree` with every leaf as an array of `dtype`."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), tree)
@@ -155,6 +175,29 @@ def named_leaves(tree: Any) -> dict[str, Any]:
         jax.tree_util.keystr(path, simple=True, separator="."): leaf
         for path, leaf in jax.tree.leaves_with_path(tree)
     }
+
+
+def at_path(tree: Params, path: str) -> Params:
+    """The dict at a dotted path, or an empty one."""
+    for part in path.split("."):
+        tree = tree.get(part, {})
+    return tree
+
+
+def nested(by_path: Mapping[str, Params | None]) -> Params:
+    """Dicts by dotted path as one tree, without the empty ones."""
+    tree: Params = {}
+    for path, own in by_path.items():
+        if own:
+            *outer, last = path.split(".")
+            functools.reduce(lambda node, part: node.setdefault(part, {}), outer, tree)[last] = own
+    return tree
+
+
+def replaced(tree: Any, changes: Any) -> Any:
+    """`tree`, with the leaves of `changes` where that has any."""
+    changed = dict(jax.tree.leaves_with_path(changes))
+    return jax.tree.map_with_path(lambda path, leaf: changed.get(path, leaf), tree)
 
 
 def check_column_order(name: str, table: Any, first: Any) -> None:

@@ -81,7 +81,7 @@ class Case:
         if self.model == "pca":
             return self.batch * self.width**2, 4 * self.batch * self.width
         net = self.objective().net
-        products = [slot.products for slot in net.slots if slot.products]
+        products = [slot.products for slot in net.leaves if slot.products]
         # Backward takes two products a layer, but the first layer needs no δ for its input.
         per_example = sum(products) if self.work == "forward" else 3 * sum(products) - products[0]
         passes = {"forward": 1, "backprop": 2, "autodiff": 2}.get(self.work, 6)

@@ -7,13 +7,27 @@ from typing import Any
 
 import numpy as np
 
-from nnlab.layers import activations, convolution, dense, noise, pooling, recurrent, reshape
+from nnlab.layers import (
+    activations,
+    attention,
+    containers,
+    convolution,
+    dense,
+    embedding,
+    noise,
+    normalization,
+    pooling,
+    recurrent,
+    reshape,
+)
 from nnlab.layers.base import Layer
-from nnlab.layers.initializers import Affine, Uniform, Unsaved
+from nnlab.layers.initializers import INITIALIZERS, Drawn, Uniform, Unsaved
 from nnlab.networks.network import Network
 
-_INITIALIZERS = ("initializer", "bias_initializer")
-_FAMILIES = (activations, convolution, dense, noise, pooling, recurrent, reshape)
+_FAMILIES = (
+    *(activations, attention, containers, convolution, dense, embedding),
+    *(noise, normalization, pooling, recurrent, reshape),
+)
 _SHIPPED = {"Network": Network, "Uniform": Uniform, "Unsaved": Unsaved} | {
     name: value
     for module in _FAMILIES
@@ -36,9 +50,9 @@ def to_json(value: Any) -> Any:
         )
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
     settings = {field.name: getattr(value, field.name) for field in fields if field.init}
-    if isinstance(value, Affine):  # JAX's initialisers are closures, and only `init` needs them
-        for name in _INITIALIZERS:
-            if not isinstance(settings[name], Uniform | None):
+    if isinstance(value, Drawn):  # JAX's initialisers are closures, and only `init` needs them
+        for name in INITIALIZERS:
+            if not isinstance(settings.get(name), Uniform | None):
                 settings[name] = Unsaved()
     name = type(value).__name__
     origin = "class" if _SHIPPED.get(name) is type(value) else "user_class"
@@ -60,10 +74,19 @@ def from_json(value: Any, classes: Iterable[type]) -> Any:
     return built(**{k: from_json(v, classes) for k, v in value["settings"].items()})
 
 
+def from_version1(value: Any) -> Any:
+    """What `to_json` gave in format 1, with the settings that have been added since."""
+    if isinstance(value, dict):
+        if value.get("class") == "GELU":
+            return to_json(activations.GELU())
+        return {k: from_version1(v) for k, v in value.items()}
+    return list(map(from_version1, value)) if isinstance(value, list) else value
+
+
 def without_initializers(value: Any) -> Any:
     """What `to_json` gave, without the part that only `init` reads."""
     if isinstance(value, dict):
-        return {k: without_initializers(v) for k, v in value.items() if k not in _INITIALIZERS}
+        return {k: without_initializers(v) for k, v in value.items() if k not in INITIALIZERS}
     return list(map(without_initializers, value)) if isinstance(value, list) else value
 
 

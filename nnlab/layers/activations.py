@@ -28,6 +28,7 @@ class Activation(Layer):
 
     suited_initializer: ClassVar[Initializer] = GLOROT
     """The default for the weights that feed this activation."""
+    mixes_examples = False
 
     @abc.abstractmethod
     def function(self, s: jax.Array) -> jax.Array:
@@ -159,9 +160,14 @@ class Softplus(Activation):
         return jax.lax.logistic(s)
 
 
-def _gate_input(s: jax.Array) -> jax.Array:
+def _gate_input(s: jax.Array, limit: int = 1000) -> jax.Array:
     """`s`, held where a gate is exactly 0 or 1, so that its derivative never meets ∞ · 0."""
-    return jnp.where(s > 1000, 1000, jnp.where(s < -1000, -1000, s))
+    return jnp.where(s > limit, limit, jnp.where(s < -limit, -limit, s))
+
+
+def _tanh_cdf(s: jax.Array) -> tuple[jax.Array, jax.Array]:
+    s = _gate_input(s, 30)  # whose cube fits in float16
+    return s, 0.5 * (1 + jnp.tanh(math.sqrt(2 / math.pi) * (s + 0.044715 * s * s * s)))
 
 
 def _normal_cdf(s: jax.Array) -> jax.Array:
@@ -170,14 +176,22 @@ def _normal_cdf(s: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class GELU(Activation):
-    """σ(s) = s Φ(s), with the exact normal distribution Φ;  σ′ = Φ(s) + s φ(s)."""
+    """σ(s) = s Φ(s), with the exact normal distribution Φ;  σ′ = Φ(s) + s φ(s).
 
+    If `approximate`, as in GPT-2, Φ(s) is g = ½ (1 + tanh u) with u = √(2/π) (s + 0.044715 s³),
+    and φ is g′ = 2 g (1 − g) u′.
+    """
+
+    approximate: bool = False
     suited_initializer = HE
 
     def function(self, s: jax.Array) -> jax.Array:
-        return s * _normal_cdf(_gate_input(s))
+        return s * (_tanh_cdf(s)[1] if self.approximate else _normal_cdf(_gate_input(s)))
 
     def derivative(self, s: jax.Array, x: jax.Array) -> jax.Array:
+        if self.approximate:
+            s, g = _tanh_cdf(s)
+            return g + s * 2 * g * (1 - g) * math.sqrt(2 / math.pi) * (1 + 3 * 0.044715 * s * s)
         s = _gate_input(s)
         return _normal_cdf(s) + s * jnp.exp(-0.5 * s * s) / math.sqrt(2 * math.pi)
 

@@ -30,6 +30,7 @@ class Conv2D(Affine):
     kernel_size: int | tuple[int, int]
     stride: int | tuple[int, int] = 1
     padding: str = "valid"
+    mixes_examples = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

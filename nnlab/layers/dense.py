@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 from nnlab._support import arguments
 from nnlab._support.arrays import Params, Shape
 from nnlab.layers.initializers import Affine
+from nnlab.layers.products import summed_outer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,12 +22,15 @@ class Dense(Affine):
     """
 
     size: int
+    mixes_examples = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "size", arguments.count("size", self.size))
 
     def init(self, key: jax.Array, in_shape: Shape, dtype: DTypeLike) -> tuple[Params, Shape]:
+        if not in_shape:
+            raise ValueError("it needs an axis of features; for one feature use x[..., None]")
         return self.draw(key, (in_shape[-1], self.size), dtype), (*in_shape[:-1], self.size)
 
     def forward(
@@ -37,13 +41,13 @@ class Dense(Affine):
     def backward(
         self, params: Params, cache: jax.Array, delta: jax.Array
     ) -> tuple[Params, jax.Array]:
-        x, d = cache.reshape(-1, cache.shape[-1]), delta.reshape(-1, self.size)
-        return {"w": self._transpose(x) @ d} | self.bias_grad(d), delta @ params["w"].T
+        return {"w": summed_outer(cache, delta)} | self.bias_grad(delta), delta @ params["w"].T
 
-    def _transpose(self, x: jax.Array) -> jax.Array:
-        """xᵀ. For a wide layer, jax 0.10's CPU backend multiplies faster if it is written out."""
-        if self.size < 512 or jax.__version_info__ >= (0, 11):
-            return x.T
-        return jax.lax.platform_dependent(
-            x.T, cpu=jax.lax.optimization_barrier, default=lambda t: t
-        )
+    def example_squares(self, x: jax.Array, delta: jax.Array) -> jax.Array | None:
+        """‖Σₜ xₜᵀ δₜ‖² = Σₜₛ (xₜ · xₛ) (δₜ · δₛ), with a 1 beside x for the bias."""
+        if x.ndim == 2:
+            return (delta**2).sum(1) * ((x**2).sum(1) + int(self.bias))
+        x, delta = (a.reshape(len(a), -1, a.shape[-1]) for a in (x, delta))
+        if x.shape[1] ** 2 > x.shape[2] * self.size:  # then the gradients are the smaller
+            return None
+        return ((delta @ delta.mT) * (x @ x.mT + int(self.bias))).sum((1, 2))

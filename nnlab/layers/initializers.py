@@ -54,8 +54,27 @@ def refuse_unsaved(name: str, spec: object) -> None:
         refuse_unsaved(name, part)
 
 
+INITIALIZERS = ("initializer", "bias_initializer")
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Affine(Layer):
+class Drawn(Layer):
+    """A layer whose starting weights come from an `initializer`, or else from its own default."""
+
+    initializer: Initializer | None = None
+
+    def __post_init__(self) -> None:
+        for name in INITIALIZERS:
+            value = getattr(self, name, None)
+            if value is not None and not callable(value):
+                raise ValueError(
+                    f"{name} must be a function of (key, shape, dtype), such as nnlab.Uniform(0.1) "
+                    f"or jax.nn.initializers.he_normal(); got {value!r}"
+                )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Affine(Drawn):
     """The settings shared by layers with a weight `w` and a bias `b`.
 
     With no `initializer`, a network picks the one that suits the activation after the layer.
@@ -63,19 +82,9 @@ class Affine(Layer):
     """
 
     bias: bool = True
-    initializer: Initializer | None = None
     bias_initializer: Initializer | None = None
 
     has_own_activation: ClassVar[bool] = False
-
-    def __post_init__(self) -> None:
-        for name in ("initializer", "bias_initializer"):
-            value = getattr(self, name)
-            if value is not None and not callable(value):
-                raise ValueError(
-                    f"{name} must be a function of (key, shape, dtype), such as nnlab.Uniform(0.1) "
-                    f"or jax.nn.initializers.he_normal(); got {value!r}"
-                )
 
     def draw(self, key: jax.Array, w_shape: Shape, dtype: DTypeLike) -> Params:
         """A weight of `w_shape`, and a bias for its last axis."""
@@ -86,10 +95,10 @@ class Affine(Layer):
             params["b"] = draw_bias(b_key, w_shape[-1:], dtype)
         return params
 
-    def add_bias(self, params: Params, s: jax.Array) -> jax.Array:
+    def add_bias(self, params: Params, s: jax.Array, name: str = "b") -> jax.Array:
         """s + b, along the last axis."""
-        return s + jax.lax.broadcast_to_rank(params["b"], s.ndim) if self.bias else s
+        return s + jax.lax.broadcast_to_rank(params[name], s.ndim) if self.bias else s
 
-    def bias_grad(self, delta: jax.Array) -> Params:
+    def bias_grad(self, delta: jax.Array, name: str = "b") -> Params:
         """{"b": Σ δ}, over all axes but the last."""
-        return {"b": delta.reshape(-1, delta.shape[-1]).sum(0)} if self.bias else {}
+        return {name: delta.reshape(-1, delta.shape[-1]).sum(0)} if self.bias else {}

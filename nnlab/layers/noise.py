@@ -21,6 +21,8 @@ class Noise(Layer):
     Draws are float32, so that a key gives the same noise in every dtype and with x64 on.
     """
 
+    mixes_examples = False
+
     @abc.abstractmethod
     def draw(self, key: jax.Array, x: jax.Array) -> tuple[jax.Array | float, jax.Array | float]:
         """The gain and the offset."""

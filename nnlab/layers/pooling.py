@@ -1,4 +1,4 @@
-"""Pooling over windows that do not overlap, on images of shape (N, H, W, channels)."""
+"""Pooling: over windows of an image (N, H, W, channels) that do not overlap, or over all."""
 
 import dataclasses
 import math
@@ -59,6 +59,8 @@ class MaxPool2D(_Pool2D):
     Rows and columns that fill no whole window are left out.
     """
 
+    mixes_examples = False
+
     def forward(
         self, params: Params, x: jax.Array, key: jax.Array | None
     ) -> tuple[jax.Array, tuple[jax.Array, Shape]]:
@@ -93,6 +95,8 @@ class AvgPool2D(_Pool2D):
     Rows and columns that fill no whole window are left out.
     """
 
+    mixes_examples = False
+
     def forward(
         self, params: Params, x: jax.Array, key: jax.Array | None
     ) -> tuple[jax.Array, Shape]:
@@ -104,3 +108,24 @@ class AvgPool2D(_Pool2D):
         return {}, self._image(
             jnp.broadcast_to(share, (n, rows, high, columns, wide, channels)), cache
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class GlobalAvgPool(Layer):
+    """The mean of each channel over an image's pixels or a sequence's steps, which share its δ."""
+
+    mixes_examples = False
+
+    def init(self, key: jax.Array, in_shape: Shape, dtype: DTypeLike) -> tuple[Params, Shape]:
+        if len(in_shape) < 2:
+            raise ValueError("it needs an image or a sequence, with channels on the last axis")
+        return {}, in_shape[-1:]
+
+    def forward(
+        self, params: Params, x: jax.Array, key: jax.Array | None
+    ) -> tuple[jax.Array, Shape]:
+        return x.mean(tuple(range(1, x.ndim - 1))), x.shape
+
+    def backward(self, params: Params, cache: Shape, delta: jax.Array) -> tuple[Params, jax.Array]:
+        share = delta / math.prod(cache[1:-1])
+        return {}, jax.lax.broadcast_in_dim(share, cache, (0, len(cache) - 1))

@@ -1,18 +1,62 @@
-"""The plain recurrent layer, with backpropagation through time."""
+"""Recurrent layers, with backpropagation through time.
+
+Only the recurrence runs step by step. The input's product, and the gradients of all the weights,
+are one large product each, outside the loop.
+"""
 
 import dataclasses
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+from jax.lax import logistic
 from jax.typing import DTypeLike
 
 from nnlab._support import arguments
 from nnlab._support.arrays import Params, Shape
+from nnlab.layers.embedding import sequence_shape
 from nnlab.layers.initializers import Affine
+from nnlab.layers.products import summed_outer
 
 
 @dataclasses.dataclass(frozen=True)
-class RNN(Affine):
+class _Recurrent(Affine):
+    size: int
+    return_sequences: bool = False
+
+    gates: ClassVar[int] = 1
+    has_own_activation = True
+    reads_sequences = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "size", arguments.count("size", self.size))
+
+    def init(self, key: jax.Array, in_shape: Shape, dtype: DTypeLike) -> tuple[Params, Shape]:
+        (steps, features), (w_key, u_key) = sequence_shape(in_shape), jax.random.split(key)
+        params = self.draw(w_key, (features, self.gates * self.size), dtype)
+        each = () if self.gates == 1 else (self.gates,)
+        u = jax.random.orthogonal(u_key, self.size, each, jnp.float32).astype(dtype)
+        params["u"] = jnp.concatenate(u, 1) if each else u
+        return params, (steps, self.size) if self.return_sequences else (self.size,)
+
+    def _output(self, h: jax.Array) -> jax.Array:
+        """From every h, time first."""
+        return h.swapaxes(0, 1) if self.return_sequences else h[-1]
+
+    def _deltas(self, delta: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        """What reaches the last h from after the sequence, and each h from above, time first."""
+        if self.return_sequences:
+            return jnp.zeros_like(delta[:, 0]), delta.swapaxes(0, 1)
+        return delta, None
+
+    def _from_drive(self, params: Params, x: jax.Array, d: jax.Array) -> tuple[Params, jax.Array]:
+        """The gradients of W and b, and ∂e/∂x, from d = ∂e/∂(x W + b), time first."""
+        return {"w": summed_outer(x, d)} | self.bias_grad(d), (d @ params["w"].T).swapaxes(0, 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class RNN(_Recurrent):
     """`size` tanh units that read a sequence x of shape (N, T, features), from h₀ = 0.
 
         forward     hₜ = tanh(xₜ W + hₜ₋₁ U + b)
@@ -23,21 +67,7 @@ class RNN(Affine):
     U starts orthogonal.
     """
 
-    size: int
-    return_sequences: bool = False
-    has_own_activation = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        object.__setattr__(self, "size", arguments.count("size", self.size))
-
-    def init(self, key: jax.Array, in_shape: Shape, dtype: DTypeLike) -> tuple[Params, Shape]:
-        if len(in_shape) != 2:
-            raise ValueError("it needs (steps, features); for one feature use x[..., None]")
-        (steps, features), (w_key, u_key) = in_shape, jax.random.split(key)
-        params = self.draw(w_key, (features, self.size), dtype)
-        params["u"] = jax.random.orthogonal(u_key, self.size, dtype=jnp.float32).astype(dtype)
-        return params, (steps, self.size) if self.return_sequences else (self.size,)
+    mixes_examples = False
 
     def forward(
         self, params: Params, x: jax.Array, key: jax.Array | None
@@ -48,26 +78,129 @@ class RNN(Affine):
 
         x = x.swapaxes(0, 1)  # time first
         driven = self.add_bias(params, x @ params["w"])
-        last, h = jax.lax.scan(advance, jnp.zeros_like(driven[0]), driven)
-        return h.swapaxes(0, 1) if self.return_sequences else last, (x, h)
+        _, h = jax.lax.scan(advance, jnp.zeros_like(driven[0]), driven)
+        return self._output(h), (x, h)
 
     def backward(
         self, params: Params, cache: tuple[jax.Array, jax.Array], delta: jax.Array
     ) -> tuple[Params, jax.Array]:
-        def retreat(
-            later: jax.Array, now: tuple[jax.Array, jax.Array]
-        ) -> tuple[jax.Array, jax.Array]:
+        def retreat(later: jax.Array, now: Any) -> tuple[jax.Array, jax.Array]:
             h, delta = now
-            d = (1 - h) * (1 + h) * (delta + later)
+            d = (1 - h) * (1 + h) * _plus(later, delta)
             return d @ params["u"].T, d
 
-        x, h = cache
-        deltas = (
-            delta.swapaxes(0, 1) if self.return_sequences else jnp.zeros_like(h).at[-1].set(delta)
-        )
-        _, d = jax.lax.scan(retreat, jnp.zeros_like(h[0]), (h, deltas), reverse=True)
-        grads = {
-            "w": jnp.einsum("tni,tno->io", x, d),
-            "u": jnp.einsum("tni,tno->io", h[:-1], d[1:]),
-        }
-        return grads | self.bias_grad(d), (d @ params["w"].T).swapaxes(0, 1)
+        (x, h), (last, deltas) = cache, self._deltas(delta)
+        _, d = jax.lax.scan(retreat, last, (h, deltas), reverse=True)
+        grads, handed_back = self._from_drive(params, x, d)
+        return grads | {"u": summed_outer(h[:-1], d[1:])}, handed_back
+
+
+@dataclasses.dataclass(frozen=True)
+class LSTM(_Recurrent):
+    """Long short-term memory, with PyTorch's gates in its order. The output is as `RNN`'s.
+
+        forward     i, f, g, o = σ, σ, tanh, σ of the quarters of xₜ W + hₜ₋₁ U + b
+                    cₜ = f ⊙ cₜ₋₁ + i ⊙ g             hₜ = o ⊙ tanh cₜ
+        backward    ∂h = δₜ + dₜ₊₁ Uᵀ                 ∂c = ∂h o (1 − tanh² cₜ) + (f ∂c)ₜ₊₁
+                    dₜ = [∂c g i (1 − i),  ∂c cₜ₋₁ f (1 − f),  ∂c i (1 − g²),  ∂h tanh cₜ o (1 − o)]
+                    and W, U, b and x from d as in `RNN`
+
+    The forget gate's bias starts at 1, so that δ reaches far back from the first step on.
+    """
+
+    gates = 4
+    mixes_examples = False
+
+    def init(self, key: jax.Array, in_shape: Shape, dtype: DTypeLike) -> tuple[Params, Shape]:
+        params, out_shape = super().init(key, in_shape, dtype)
+        if self.bias and self.bias_initializer is None:
+            params["b"] = params["b"].at[self.size : 2 * self.size].set(1)
+        return params, out_shape
+
+    def forward(self, params: Params, x: jax.Array, key: jax.Array | None) -> tuple[jax.Array, Any]:
+        def advance(state: Any, driven: jax.Array) -> Any:
+            h, before = state
+            i, f, g, o = jnp.split(driven + h @ params["u"], 4, -1)
+            i, f, g, o = logistic(i), logistic(f), jnp.tanh(g), logistic(o)
+            c = f * before + i * g
+            squashed = jnp.tanh(c)
+            return (o * squashed, c), (o * squashed, (i, f, g, o, before, squashed))
+
+        x = x.swapaxes(0, 1)  # time first
+        driven = self.add_bias(params, x @ params["w"])
+        zeros = jnp.zeros_like(driven[0, :, : self.size])
+        _, (h, inner) = jax.lax.scan(advance, (zeros, zeros), driven)
+        return self._output(h), (x, h, inner)
+
+    def backward(self, params: Params, cache: Any, delta: jax.Array) -> tuple[Params, jax.Array]:
+        def retreat(later: Any, now: Any) -> Any:
+            (i, f, g, o, before, squashed), delta = now
+            by_h = _plus(later[0], delta)
+            by_c = by_h * o * (1 - squashed) * (1 + squashed) + later[1]
+            by_gates = [
+                by_c * g * i * (1 - i),
+                by_c * before * f * (1 - f),
+                by_c * i * (1 - g) * (1 + g),
+                by_h * squashed * o * (1 - o),
+            ]
+            d = jnp.concatenate(by_gates, -1)
+            return (d @ params["u"].T, f * by_c), d
+
+        (x, h, inner), (last, deltas) = cache, self._deltas(delta)
+        _, d = jax.lax.scan(retreat, (last, jnp.zeros_like(last)), (inner, deltas), reverse=True)
+        grads, handed_back = self._from_drive(params, x, d)
+        return grads | {"u": summed_outer(h[:-1], d[1:])}, handed_back
+
+
+@dataclasses.dataclass(frozen=True)
+class GRU(_Recurrent):
+    """The gated recurrent unit, with PyTorch's equations and order. The output is as `RNN`'s.
+
+    forward     aᵣ, a_z, aₙ = xₜ W + b          mᵣ, m_z, mₙ = hₜ₋₁ U + b_u
+                r = σ(aᵣ + mᵣ)     z = σ(a_z + m_z)     n = tanh(aₙ + r ⊙ mₙ)
+                hₜ = (1 − z) ⊙ n + z ⊙ hₜ₋₁
+    backward    ∂h = δₜ + (∂m Uᵀ + z ∂h)ₜ₊₁     ∂aₙ = ∂h (1 − z) (1 − n²)     ∂mₙ = r ∂aₙ
+                ∂aᵣ = ∂mᵣ = ∂aₙ mₙ r (1 − r)    ∂a_z = ∂m_z = ∂h (hₜ₋₁ − n) z (1 − z)
+                W, b and x from ∂a, and U and b_u from ∂m, as in `RNN`
+    """
+
+    gates = 3
+    biases = ("b", "b_u")
+    mixes_examples = False
+
+    def init(self, key: jax.Array, in_shape: Shape, dtype: DTypeLike) -> tuple[Params, Shape]:
+        params, out_shape = super().init(key, in_shape, dtype)
+        return params | ({"b_u": jnp.zeros_like(params["b"])} if self.bias else {}), out_shape
+
+    def forward(self, params: Params, x: jax.Array, key: jax.Array | None) -> tuple[jax.Array, Any]:
+        def advance(before: jax.Array, driven: jax.Array) -> Any:
+            a_r, a_z, a_n = jnp.split(driven, 3, -1)
+            m_r, m_z, m_n = jnp.split(self.add_bias(params, before @ params["u"], "b_u"), 3, -1)
+            r, z = logistic(a_r + m_r), logistic(a_z + m_z)
+            n = jnp.tanh(a_n + r * m_n)
+            h = (1 - z) * n + z * before
+            return h, (h, (r, z, n, m_n, before))
+
+        x = x.swapaxes(0, 1)  # time first
+        driven = self.add_bias(params, x @ params["w"])
+        _, (h, inner) = jax.lax.scan(advance, jnp.zeros_like(driven[0, :, : self.size]), driven)
+        return self._output(h), (x, inner)
+
+    def backward(self, params: Params, cache: Any, delta: jax.Array) -> tuple[Params, jax.Array]:
+        def retreat(later: jax.Array, now: Any) -> Any:
+            (r, z, n, m_n, before), delta = now
+            by_h = _plus(later, delta)
+            by_n = by_h * (1 - z) * (1 - n) * (1 + n)
+            shared = [by_n * m_n * r * (1 - r), by_h * (before - n) * z * (1 - z)]
+            by_a, by_m = (jnp.concatenate([*shared, last], -1) for last in (by_n, r * by_n))
+            return by_m @ params["u"].T + z * by_h, (by_a, by_m)
+
+        (x, inner), (last, deltas) = cache, self._deltas(delta)
+        _, (by_a, by_m) = jax.lax.scan(retreat, last, (inner, deltas), reverse=True)
+        grads, handed_back = self._from_drive(params, x, by_a)
+        of_u = {"u": summed_outer(inner[-1], by_m)} | self.bias_grad(by_m, "b_u")
+        return grads | of_u, handed_back
+
+
+def _plus(later: jax.Array, delta: jax.Array | None) -> jax.Array:
+    return later if delta is None else later + delta

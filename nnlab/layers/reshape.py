@@ -14,6 +14,8 @@ from nnlab.layers.base import Layer
 class Flatten(Layer):
     """Makes each example one row; δ gets the example's shape back."""
 
+    mixes_examples = False
+
     def init(self, key: jax.Array, in_shape: Shape, dtype: DTypeLike) -> tuple[Params, Shape]:
         return {}, (math.prod(in_shape),)
 

@@ -58,9 +58,9 @@ def autoencoder(
     front = ([] if noise is None else [noise]) + half(sizes[1:], code)
     back = half(sizes[-2::-1], None if output is None else as_activation("output", output))
     net = Network(front + back, sizes[:1])
-    dense = [slot.name for slot in net.slots if isinstance(slot.layer, Dense)]
+    dense = [name for name, slot in net.slots.items() if isinstance(slot.layer, Dense)]
     ties = list(zip(dense[depth:], dense[depth - 1 :: -1], strict=True)) if tied else []
-    return dataclasses.replace(net, ties=ties, code=net.names[len(front) - 1])
+    return dataclasses.replace(net, ties=ties, code=list(net.root.children)[len(front) - 1])
 
 
 def encode(net: Network | Objective, params: Params, x: Any) -> jax.Array:
@@ -98,7 +98,7 @@ def denoiser(net: Network | Objective, params: Params) -> Trained:
     Given an objective with a sigmoid cross-entropy, it ends in that sigmoid.
     """
     bare = _network(net)
-    whole = assemble([(bare, params, _without_noise(bare.slots))])
+    whole = assemble([(bare, params, _without_noise(bare.chain))])
     if isinstance(net, Objective) and isinstance(net.loss, SigmoidCrossEntropy):
         return stack(whole, (Network([Sigmoid()], bare.output_shape), {}))
     return whole
@@ -108,8 +108,8 @@ def halves(net: Network) -> tuple[Sequence[Slot], Sequence[Slot]]:
     """The slots up to the code, and those after it."""
     if net.code is None:
         raise ValueError("net has no code; build it with autoencoder(), or name one with code=")
-    end = net.names.index(net.code) + 1
-    return net.slots[:end], net.slots[end:]
+    end = net.chain.index(net.slots[net.code]) + 1
+    return net.chain[:end], net.chain[end:]
 
 
 def _network(net: Network | Objective) -> Network:
@@ -119,7 +119,5 @@ def _network(net: Network | Objective) -> Network:
 
 
 def _without_noise(slots: Sequence[Slot]) -> Sequence[Slot]:
-    """Shipped noise layers are known by their class, and users' by their use of the key."""
-    first = slots[0]
-    is_noise = isinstance(first.layer, Noise) or (not first.params and first.is_random)
+    is_noise = isinstance(slots[0].layer, Noise) or slots[0].is_noise
     return _without_noise(slots[1:]) if is_noise and len(slots) > 1 else slots

@@ -59,8 +59,8 @@ def pretrain(
     for level, (slot, mirror) in enumerate(_levels(net)):
         if slot.name in net.frozen:
             continue
-        if (start := net.slots.index(slot)) > reached:
-            inputs = Network.apply(*assemble([(net, params, net.slots[reached:start])]), inputs)
+        if (start := net.chain.index(slot)) > reached:
+            inputs = Network.apply(*assemble([(net, params, net.chain[reached:start])]), inputs)
             reached = start
         objective = _small_autoencoder(net, slot, mirror, noise, tied, None if level else loss)
         init_key, fit_key = jax.random.split(jax.random.fold_in(arguments.random_key(key), level))
@@ -78,7 +78,7 @@ def pretrain(
         ).params
         params[slot.name] = cast(trained["dense1"], dtype)
         if mirror is not None and mirror.params and mirror.name not in net.frozen:
-            decoder = next(s for s in objective.net.slots if s.name == "dense2").params_in(trained)
+            decoder = objective.net.slots["dense2"].params_in(trained)
             params[mirror.name] = {k: jnp.asarray(decoder[k], dtype) for k in mirror.params}
     return params
 
@@ -89,12 +89,12 @@ def _levels(net: Network) -> list[tuple[Slot, Slot | None]]:
     def dense(slots: Sequence[Slot]) -> list[Slot]:
         return [slot for slot in slots if isinstance(slot.layer, Dense)]
 
-    if any(slot.params and not isinstance(slot.layer, Dense) for slot in net.slots):
+    if any(slot.params and not isinstance(slot.layer, Dense) for slot in net.chain):
         raise ValueError("net has layers with parameters that are not Dense; pretrain needs an MLP")
     if net.code is None:
-        if len(dense(net.slots)) < 2 or net.ties:
+        if len(dense(net.chain)) < 2 or net.ties:
             raise ValueError("net needs a hidden dense layer to pre-train, and ties need a code=")
-        return [(slot, None) for slot in dense(net.slots)[:-1]]
+        return [(slot, None) for slot in dense(net.chain)[:-1]]
     front, back = map(dense, halves(net))
     if [slot.in_shape for slot in front] != [slot.out_shape for slot in reversed(back)]:
         raise ValueError("net's decoder does not mirror its encoder; build it with autoencoder()")
@@ -115,20 +115,20 @@ def _small_autoencoder(
     tied: bool,
     loss: Loss | None,
 ) -> Objective:
-    position = net.slots.index(slot)
-    before = _activations(net.slots[:position][::-1])[:1]
+    position = net.chain.index(slot)
+    before = _activations(net.chain[:position][::-1])[:1]
     if mirror is None:  # an output that is bounded as the input is; a ReLU there could die
         decoder: Layer = Dense(slot.in_shape[-1])
         output: list[Layer] = [layer for layer in before if isinstance(layer, Sigmoid | Tanh)]
     else:
-        decoder, output = mirror.layer, _activations(net.slots[net.slots.index(mirror) + 1 :])
+        decoder, output = mirror.layer, _activations(net.chain[net.chain.index(mirror) + 1 :])
         tied = tied or mirror.tied_to is not None
     if loss is None and before == output == [Sigmoid()]:
         loss, output = SigmoidCrossEntropy(), []
     # Its weights come from `params`, so it needs no initialiser, which a loaded layer may lack.
     assert isinstance(slot.layer, Dense)
     first = dataclasses.replace(slot.layer, initializer=None, bias_initializer=None)
-    encoder = [first, *_activations(net.slots[position + 1 :])]
+    encoder = [first, *_activations(net.chain[position + 1 :])]
     layers = [*([] if noise is None else [noise]), *encoder, decoder, *output]
     small = Network(layers, slot.in_shape, [("dense2", "dense1")] if tied else [])
     return Objective(small, loss or SquaredError())

@@ -1,27 +1,36 @@
-"""A stack of named layers: the forward sweep and the δ recursion."""
+"""A tree of named layers, and the layout of its parameters."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nnlab._support import arguments
-from nnlab._support.arrays import Params, Shape, as_float_rows, cast, dtype_of, named_leaves
+from nnlab._support.arrays import (
+    Params,
+    Shape,
+    as_array,
+    as_float_rows,
+    as_tokens,
+    at_path,
+    cast,
+    dtype_of,
+    named_leaves,
+    nested,
+    replaced,
+)
 from nnlab._support.printing import html_table, text_table
-from nnlab.layers.activations import Activation
+from nnlab.layers.autodiff import is_by_autodiff, marked
 from nnlab.layers.base import Layer
-from nnlab.layers.initializers import Affine, refuse_unsaved
+from nnlab.layers.containers import Sequential
+from nnlab.layers.initializers import refuse_unsaved
+from nnlab.networks import sweep
 from nnlab.networks.layout import Slot, lay_out
-
-INPUT = "input"  # stands beside the layers' names for what enters the first of them
-
-
-class BackwardShapeError(ValueError):
-    """A layer's `backward` returned something of the wrong shape."""
+from nnlab.networks.sweep import Visits
+from nnlab.tracing import programs, sealed
 
 
 @jax.tree_util.register_static
@@ -29,9 +38,10 @@ class BackwardShapeError(ValueError):
 class Network:
     """`layers` applied in order to examples of `input_shape`. It holds no arrays.
 
-    Each pair (name, source) in `ties` makes the dense layer `name` use the transpose of
-    `source`'s weight, which is stored once. Training and penalties leave the layers named in
-    `frozen` alone. In an autoencoder, `code` names the layer whose output is the code.
+    A layer inside a container is named by its path, such as "residual2.dense1". Each pair
+    (name, source) in `ties` makes the dense layer `name` use the transpose of `source`'s weight,
+    which is stored once. Training and penalties leave the layers named in `frozen` alone, and all
+    that they contain. In an autoencoder, `code` names the layer whose output is the code.
 
     >>> import nnlab
     >>> Network([nnlab.Dense(32), nnlab.Tanh(), nnlab.Dense(10)], input_shape=(64,))
@@ -49,43 +59,61 @@ class Network:
     ties: Sequence[tuple[str, str]] = ()
     frozen: Sequence[str] = ()
     code: str | None = None
-    slots: tuple[Slot, ...] = dataclasses.field(init=False, compare=False)
+    root: Slot = dataclasses.field(init=False, compare=False)
+    slots: dict[str, Slot] = dataclasses.field(init=False, compare=False)
+    """By path, in the order of their outputs."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         arguments.not_overridden(cls, Network, ("apply",), "Write the change as a layer")
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.layers, Sequence) or not self.layers:
-            raise ValueError(f"layers must be a list of at least one layer, got {self.layers!r}")
-        object.__setattr__(self, "layers", tuple(self.layers))
-        object.__setattr__(self, "input_shape", arguments.shape("input_shape", self.input_shape))
-        object.__setattr__(self, "ties", tuple(sorted(dict(self.ties).items())))
-        object.__setattr__(self, "slots", lay_out(self.layers, self.input_shape, dict(self.ties)))
-        frozen = {arguments.choice("each name in frozen", name, self.names) for name in self.frozen}
-        object.__setattr__(self, "frozen", tuple(name for name in self.names if name in frozen))
+        whole, frozen = Sequential(self.layers), tuple(self.frozen)
+        shape, ties = arguments.shape("input_shape", self.input_shape), dict(self.ties)
+        root = lay_out(whole, shape, ties, frozen)
+        slots = {slot.name: slot for slot in root.below()}
+        for name in frozen:
+            arguments.choice("each name in frozen", name, slots)
         if self.code is not None:
-            arguments.choice("code", self.code, self.names[:-1])
+            arguments.choice("code", self.code, list(root.children)[:-1])
+        vars(self).update(
+            layers=whole.layers,
+            input_shape=shape,
+            ties=tuple(sorted(ties.items())),
+            frozen=tuple(name for name in slots if name in frozen),
+            root=root,
+            slots=slots,
+        )
 
     @property
     def names(self) -> tuple[str, ...]:
-        """The layers' names, from the input to the output."""
-        return tuple(slot.name for slot in self.slots)
+        """The layers' paths, from the input to the output. A container follows what it holds."""
+        return tuple(self.slots)
+
+    @property
+    def chain(self) -> list[Slot]:
+        """The slots of `layers`, without those inside them."""
+        return list(self.root.children.values())
+
+    @property
+    def leaves(self) -> list[Slot]:
+        """The slots of the layers that compute with parameters."""
+        return [slot for slot in self.slots.values() if slot.used]
 
     @property
     def output_shape(self) -> Shape:
         """The shape of one example's output."""
-        return self.slots[-1].out_shape
+        return self.root.out_shape
 
     @property
     def shapes(self) -> Params:
         """The layout of the parameters, with a `jax.ShapeDtypeStruct` for each array."""
-        return {slot.name: slot.params for slot in self.slots if slot.params}
+        return nested({slot.name: slot.params for slot in self.leaves})
 
     @property
     def size(self) -> int:
-        """The number of stored parameters."""
-        return sum(slot.size for slot in self.slots)
+        """The number of stored parameters, buffers included."""
+        return self.root.size
 
     def init(self, key: jax.Array, dtype: DTypeLike = jnp.float32) -> Params:
         """Fresh parameters, as {layer name: {parameter name: array}}."""
@@ -93,94 +121,88 @@ class Network:
             raise ValueError(f"dtype must be a floating-point type, got {dtype!r}")
         if jax.dtypes.canonicalize_dtype(dtype) != jnp.dtype(dtype):
             raise ValueError('dtype float64 needs jax.config.update("jax_enable_x64", True) first')
-        for slot in self.slots:
+        for slot in self.leaves:
             refuse_unsaved(slot.name, slot.layer)
-        keys = jax.random.split(arguments.random_key(key), len(self.slots))
-        params = {}
-        for i, slot in enumerate(self.slots):
-            if slot.params:
-                layer = _with_suited_initializer(slot.layer, self.layers[i + 1 :])
-                drawn, _ = layer.init(keys[i], slot.in_shape, dtype)
-                params[slot.name] = {k: drawn[k] for k in slot.params}
-        return cast(params, dtype)
+        drawn, _ = self.root.layer.init(arguments.random_key(key), self.input_shape, dtype)
+        own = {s.name: {k: at_path(drawn, s.name)[k] for k in s.params} for s in self.leaves}
+        return cast(nested(own), dtype)
 
     def apply(self, params: Params, x: Any, key: jax.Array | None = None) -> jax.Array:
-        """The last layer's output for `x`, (N, *input_shape). No key means inference."""
+        """The last layer's output for `x`, (N, *input_shape). No key means inference.
+
+        A network that reads sequences takes any length that its layers allow.
+        """
         params = self.check_params(params)
-        x = as_float_rows("x", x, self.input_shape, dtype_of(params))
-        outputs, _ = self.forward(params, x, key)
-        return outputs[self.names[-1]]
+        inputs = params, self.check_x(x, dtype_of(params)), checked_key(key)
+        # A layer of one's own may print or branch on values, so only shipped ones are compiled.
+        if self.reads_sequences and sealed.signature(self.scores):
+            return programs.run_as_it_is(self.scores, *inputs)
+        return self.scores(*inputs)
+
+    def scores(self, params: Params, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
+        """`apply`, for checked arrays."""
+        return self.forward(params, x, key)[""].output
 
     def forward(
-        self,
-        params: Params,
-        x: jax.Array,
-        key: jax.Array | None = None,
-        nudges: dict[str, jax.Array] | None = None,
-    ) -> tuple[dict[str, jax.Array], dict[str, Any]]:
-        """The forward sweep over checked arrays: each layer's output and cache, by name.
+        self, params: Params, x: jax.Array, key: jax.Array | None = None, training: bool = False
+    ) -> Visits:
+        """The forward sweep over checked arrays."""
+        return sweep.forward(self.laid_out(x.shape[1:]), params, x, key, training)
 
-        `nudges` are added to the outputs. Differentiating by them, at zero, gives autodiff's δ.
-        """
-        outputs, caches = {}, {}
-        for slot, layer_key in zip(self.slots, self.layer_keys(key), strict=True):
-            expected = (len(x), *slot.out_shape)
-            x, caches[slot.name] = slot.layer.forward(slot.params_in(params), x, layer_key)
-            if x.shape != expected:
+    @property
+    def reads_sequences(self) -> bool:
+        """Whether the input's first axis is one of time, whose length may vary."""
+        return any(slot.layer.reads_sequences for slot in self.slots.values())
+
+    def laid_out(self, shape: Shape) -> Slot:
+        """The slots for examples of `shape`, which may differ from `input_shape` in length."""
+        if shape == self.input_shape:
+            return self.root
+        root = lay_out(Sequential(self.layers), shape, dict(self.ties), self.frozen)
+        for slot in root.below():
+            if not slot.layer.serves(own := self.slots[slot.name].used, slot.used):
+                had, needs = (jax.tree.map(jnp.shape, each) for each in (own, slot.used))
                 raise ValueError(
-                    f"{slot.name}'s forward returned shape {x.shape}, but by its init that should "
-                    f"be {expected}; make the two agree"
+                    f"x has {shape[0]} steps, for which {slot.name} would need parameters of "
+                    f"shapes {needs}. It has {had}, for {self.input_shape[0]} steps"
                 )
-            if nudges is not None:
-                x = x + nudges[slot.name]
-            outputs[slot.name] = x
-        return outputs, caches
+        return root
 
-    def backward(
-        self, params: Params, caches: dict[str, Any], delta: jax.Array
-    ) -> tuple[Params, dict[str, jax.Array]]:
-        """The δ recursion, from δ at the output.
+    def check_x(self, x: Any, dtype: DTypeLike) -> jax.Array:
+        """A user's inputs, checked and on the device: floats in `dtype`, or tokens."""
+        shape, given = self.input_shape, getattr(x, "shape", None) or as_array("x", x).shape
+        if self.reads_sequences and len(given) == len(shape) + 1 > 1 and given[1]:
+            shape = (given[1], *shape[1:])
+        if not self.root.takes_tokens:
+            return as_float_rows("x", x, shape, dtype)
+        return as_tokens("x", x, shape, self.token_limit)
 
-        Returns the gradients summed over the batch, and the δ of each layer's output and of INPUT.
-        """
-        grads, deltas = {}, {}
-        for slot in reversed(self.slots):
-            deltas[slot.name] = delta
-            own = slot.params_in(params)
-            grads[slot.name], delta = slot.layer.backward(own, caches[slot.name], delta)
-            _check_backward(slot, own, grads[slot.name], delta, rows=len(deltas[slot.name]))
-        return self.stored(grads), deltas | {INPUT: delta}
+    @property
+    def token_limit(self) -> int:
+        """If the inputs are tokens, they run from 0 to below this."""
+        return min(s.layer.token_limit() for s in self.slots.values() if s.takes_tokens)
 
-    def stored(self, grads: Params) -> Params:
-        """Layers' gradients in the layout of the parameters: a tied weight's two are added."""
+    def stored(self, grads: dict[str, Params]) -> Params:
+        """Leaves' gradients, by path, laid out as the parameters: a tied weight's two are added."""
         grads = {name: dict(own) for name, own in grads.items() if own}
         for name, source in self.ties:
             if name in grads:
                 grads[source]["w"] += grads[name].pop("w").mT
-        return {name: own for name, own in grads.items() if own}
-
-    def layer_keys(self, key: jax.Array | None) -> list[jax.Array | None]:
-        """The key that each layer gets."""
-        if key is None:
-            return [None] * len(self.slots)
-        return list(jax.random.split(arguments.random_key(key), len(self.slots)))
+        return nested(grads)
 
     def weights(self, params: Params) -> Params:
-        """`params` without the biases and the frozen layers: what penalties cover."""
-        marked = {
-            slot.name: slot.weights_in(params[slot.name])
-            for slot in self.slots
-            if slot.params and slot.name not in self.frozen
-        }
-        return {
-            name: {k: v for k, v in own.items() if v is not None} for name, own in marked.items()
-        }
+        """`params` without biases, buffers and frozen layers: what penalties cover."""
+        free = (slot for slot in self.leaves if not slot.frozen)
+        return nested({slot.name: slot.weights_in(at_path(params, slot.name)) for slot in free})
 
     def map_weights(self, function: Callable[..., Any], tree: Params, *others: Params) -> Params:
         """`tree`, laid out as the parameters, with function(leaf, *others' leaves) for weights."""
-        mapped = jax.tree.map(function, *map(self.weights, (tree, *others)))
-        changed = dict(jax.tree.leaves_with_path(mapped))
-        return jax.tree.map_with_path(lambda path, leaf: changed.get(path, leaf), tree)
+        return replaced(tree, jax.tree.map(function, *map(self.weights, (tree, *others))))
+
+    def buffers(self, params: Params) -> Params:
+        """The part of `params` that no gradient moves."""
+        own = {slot.name: at_path(params, slot.name) for slot in self.leaves}
+        return nested({s.name: {k: own[s.name][k] for k in s.layer.buffers} for s in self.leaves})
 
     def check_params(self, params: Params) -> Params:
         """`params` as JAX arrays of one dtype, if they have the layout that `init` gives."""
@@ -209,15 +231,14 @@ class Network:
         return params
 
     def _table(self, render: Callable[..., str]) -> str:
-        rows = [(INPUT, str(self.input_shape), "", "")]
-        for slot in self.slots:
-            shapes = ", ".join(f"{k} {leaf.shape}" for k, leaf in named_leaves(slot.params).items())
-            if slot.tied_to:
-                shapes = ", ".join(filter(None, [shapes, f"w tied to {slot.tied_to}"]))
-            if slot.name in self.frozen and shapes:
-                shapes += ", frozen"
-            size = f"{slot.size:,}" if slot.params else ""
-            rows.append((slot.name, str(slot.out_shape), shapes, size))
+        rows = [("input", str(self.input_shape), "", "")]
+        for slot in self.root.below(parents_first=True):
+            own = named_leaves(slot.params) if slot.used else {}
+            parts = [f"{name} {leaf.shape}" for name, leaf in own.items()]
+            parts += [f"w tied to {slot.tied_to}"] * bool(slot.tied_to)
+            parts += ["frozen"] * bool(slot.frozen and parts)
+            name = marked(slot.name, is_by_autodiff(slot.layer))
+            rows.append((name, str(slot.out_shape), ", ".join(parts), f"{slot.size:,}" * bool(own)))
         rows.append(("total", "", "", f"{self.size:,}"))
         return render(("layer", "output", "parameters", "count"), rows, "<<<>")
 
@@ -228,22 +249,6 @@ class Network:
         return self._table(html_table)
 
 
-def _with_suited_initializer(layer: Layer, following: Sequence[Layer]) -> Layer:
-    if isinstance(layer, Affine) and layer.initializer is None and not layer.has_own_activation:
-        fed = next((other for other in following if isinstance(other, Activation | Affine)), None)
-        if isinstance(fed, Activation):
-            return dataclasses.replace(layer, initializer=type(fed).suited_initializer)
-    return layer
-
-
-def _check_backward(slot: Slot, own: Params, grad: Params, delta: jax.Array, rows: int) -> None:
-    """A result of the wrong shape would otherwise broadcast in silence."""
-    expected = (own, jax.ShapeDtypeStruct((rows, *slot.in_shape), jnp.float32))
-    try:
-        chex.assert_trees_all_equal_shapes((grad or {}, delta), expected)
-    except (AssertionError, AttributeError, ValueError) as error:
-        found, needed = jax.tree.map(jnp.shape, ((grad, delta), expected))
-        raise BackwardShapeError(
-            f"{slot.name}'s backward returned shapes {found} but must return {needed}: the "
-            "gradients summed over the batch, then a δ shaped like the layer's input"
-        ) from error
+def checked_key(key: Any) -> jax.Array | None:
+    """A user's key, if there is one."""
+    return None if key is None else arguments.random_key(key)

@@ -4,26 +4,29 @@ import contextlib
 import dataclasses
 import functools
 from collections import OrderedDict
-from typing import Any, Literal, Self, TypeAlias
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import jax
-import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nnlab._support import arguments
 from nnlab._support.arrays import (
     Params,
-    as_float_rows,
     check_column_order,
     check_row_order,
     dtype_of,
+    nested,
+    replaced,
 )
 from nnlab.layers.activations import Linear, Sigmoid
+from nnlab.layers.containers import flattened
 from nnlab.layers.noise import Dropout
-from nnlab.networks import per_example
+from nnlab.networks import per_example, sweep
 from nnlab.networks.losses import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy
-from nnlab.networks.network import INPUT, Network
+from nnlab.networks.network import Network, checked_key
 from nnlab.networks.penalties import Penalty
+from nnlab.networks.sweep import Visits
 from nnlab.tracing.programs import run_as_it_is
 
 Method: TypeAlias = Literal["backprop", "autodiff"]
@@ -47,10 +50,30 @@ class Trace:
     """Each layer's output, in the network's order."""
     deltas: OrderedDict[str, jax.Array]
     """Each example's ∂e/∂(that layer's output), not divided by N."""
-    input_delta: jax.Array
-    """Each example's ∂e/∂x."""
+    input_delta: jax.Array | None
+    """Each example's ∂e/∂x; None for tokens."""
     grads: Params
     """∂E/∂params."""
+    inputs: OrderedDict[str, jax.Array]
+    """Each layer's input."""
+
+
+class Sweep(NamedTuple):
+    """A trace with all that each layer saw, which the studies and training read."""
+
+    value: jax.Array
+    visits: Visits
+    grads: Params
+
+    def trace(self) -> Trace:
+        """The part that is arrays alone."""
+
+        def each(field: str) -> OrderedDict[str, jax.Array]:
+            # JAX sorts a plain dict's keys, which would put dense10 before dense2.
+            return OrderedDict((k, getattr(v, field)) for k, v in self.visits.items() if k)
+
+        handed_back = self.visits[""].handed_back
+        return Trace(self.value, each("output"), each("delta"), handed_back, self.grads, each("x"))
 
 
 @jax.tree_util.register_pytree_node_class
@@ -59,7 +82,7 @@ class Objective:
     """E = the mean over examples of `loss`, plus `penalty` (one or a tuple) on the weights.
 
     It is a pytree whose leaves are the penalties' strengths. In every method, x is
-    (N, *net.input_shape), and a `key` switches the noise layers on.
+    (N, *net.input_shape), and a `key` means training: noise, and the batch's own statistics.
     """
 
     net: Network
@@ -104,8 +127,7 @@ class Objective:
     def value(self, params: Params, x: Any, y: Any, key: jax.Array | None = None) -> jax.Array:
         """E."""
         params, x, y = self.check_inputs(params, x, y)
-        outputs, _ = self.net.forward(params, x, key)
-        return self._value(params, outputs, y)
+        return self._value(params, self.net.forward(params, x, checked_key(key)), y)
 
     def value_and_grad(
         self,
@@ -129,22 +151,30 @@ class Objective:
     ) -> Trace:
         """E, its gradient, and each layer's output and δ."""
         arguments.choice("method", method, METHODS)
-        return self.sweep(*self.check_inputs(params, x, y), key, method)
+        return self.sweep(*self.check_inputs(params, x, y), checked_key(key), method).trace()
 
     def sweep(
-        self, params: Params, x: jax.Array, y: jax.Array, key: jax.Array | None, method: Method
-    ) -> Trace:
-        """`trace`, for what `check_inputs` returned."""
+        self,
+        params: Params,
+        x: jax.Array,
+        y: jax.Array,
+        key: jax.Array | None,
+        method: Method,
+        training: bool = False,
+    ) -> Sweep:
+        """Forward and backward, for what `check_inputs` returned."""
         both_ways = self._backprop if method == "backprop" else self._autodiff
-        value, outputs, deltas, grads = both_ways(params, x, y, key)
-        # JAX sorts a plain dict's keys, which would put dense10 before dense2.
-        return Trace(
-            value,
-            OrderedDict((name, outputs[name]) for name in self.net.names),
-            OrderedDict((name, deltas[name]) for name in self.net.names),
-            deltas[INPUT],
-            grads,
-        )
+        return both_ways(params, x, y, key, training)
+
+    def next_buffers(self, visits: Visits) -> Params:
+        """All the buffers after a training step, laid out as the parameters."""
+        moved = {}
+        for slot in (slot for slot in self.net.leaves if slot.layer.buffers):
+            visit = visits[slot.name]
+            moved[slot.name] = {name: visit.params[name] for name in slot.layer.buffers}
+            if visit.key is not None:
+                moved[slot.name] |= slot.layer.next_buffers(visit.params, visit.cache)
+        return nested(moved)
 
     def predict(self, params: Params, x: Any, key: jax.Array | None = None) -> jax.Array:
         """The network's output through the loss's output function: probabilities or values."""
@@ -154,15 +184,13 @@ class Objective:
         self, params: Params, x: Any, y: Any, key: jax.Array | None = None
     ) -> Params:
         """Each example's ∂e/∂params, on a leading axis, by backprop and without the penalty."""
-        gradients = functools.partial(per_example.gradients, self.net, self.loss)
-        return run_as_it_is(gradients, *self.check_inputs(params, x, y), _checked(key))
+        return self._by_example(per_example.gradients, params, x, y, key)
 
     def per_example_grad_norms(
         self, params: Params, x: Any, y: Any, key: jax.Array | None = None
     ) -> jax.Array:
         """The norms of `per_example_grads`, (N,). Dense layers never form those gradients."""
-        norms = functools.partial(per_example.norms, self.net, self.loss)
-        return run_as_it_is(norms, *self.check_inputs(params, x, y), _checked(key))
+        return self._by_example(per_example.norms, params, x, y, key)
 
     def check_inputs(self, params: Params, x: Any, y: Any) -> tuple[Params, jax.Array, jax.Array]:
         """The parameters and the data as checked JAX arrays in the parameters' dtype."""
@@ -173,10 +201,11 @@ class Objective:
         """The data as checked JAX arrays for computing in `dtype`."""
         check_row_order("y", y, x)
         check_column_order("y", y, x)
-        inputs = as_float_rows("x", x, self.net.input_shape, dtype)
-        if y is x and self.net.input_shape == self.net.output_shape:
+        inputs = self.net.check_x(x, dtype)
+        shape = self.net.laid_out(inputs.shape[1:]).out_shape
+        if y is x and inputs.shape[1:] == shape and inputs.dtype == dtype:
             y = inputs  # an autoencoder's data needs one device copy, not two
-        targets = self.loss.targets(y, self.net.output_shape, dtype)
+        targets = self.loss.targets(y, shape, dtype)
         if len(inputs) != len(targets):
             raise ValueError(
                 f"x has {len(inputs)} rows but y has {len(targets)}; give one target an example"
@@ -198,30 +227,48 @@ class Objective:
 
         return self.net.map_weights(penalised, grads, params)
 
-    def _value(self, params: Params, outputs: dict[str, jax.Array], y: jax.Array) -> jax.Array:
-        return self.loss.value(outputs[self.net.names[-1]], y).mean() + self.penalty_value(params)
+    def _by_example(
+        self, read: Callable[..., Any], params: Params, x: Any, y: Any, key: Any
+    ) -> Any:
+        def run(objective: Objective, *inputs: Any) -> Any:
+            return read(objective.net, objective._backprop(*inputs, False).visits)  # type: ignore[call-arg]
+
+        bare = Objective(self.net, self.loss)
+        inputs = *self.check_inputs(params, x, y), checked_key(key)
+        return run_as_it_is(functools.partial(run, bare), *inputs)
+
+    def _value(self, params: Params, visits: Visits, y: jax.Array) -> jax.Array:
+        return self.loss.value(visits[""].output, y).mean() + self.penalty_value(params)
 
     def _backprop(
-        self, params: Params, x: jax.Array, y: jax.Array, key: jax.Array | None
-    ) -> tuple[jax.Array, dict[str, jax.Array], dict[str, jax.Array], Params]:
-        outputs, caches = self.net.forward(params, x, key)
-        delta = self.loss.delta(outputs[self.net.names[-1]], y)
-        sums, deltas = self.net.backward(params, caches, delta)
-        grads = self.penalised(jax.tree.map(lambda total: total / len(x), sums), params)
-        return self._value(params, outputs, y), outputs, deltas, grads
+        self, params: Params, x: jax.Array, y: jax.Array, key: jax.Array | None, training: bool
+    ) -> Sweep:
+        root = self.net.laid_out(x.shape[1:])
+        visits = sweep.forward(root, params, x, key, training)
+        visits, sums = sweep.backward(root, visits, self.loss.delta(visits[""].output, y))
+        grads = jax.tree.map(lambda total: total / len(x), self.net.stored(sums))
+        return Sweep(self._value(params, visits, y), visits, self.penalised(grads, params))
 
     def _autodiff(
-        self, params: Params, x: jax.Array, y: jax.Array, key: jax.Array | None
-    ) -> tuple[jax.Array, dict[str, jax.Array], dict[str, jax.Array], Params]:
-        def value(params: Params, x: jax.Array, nudges: Params) -> tuple[jax.Array, Params]:
-            outputs, _ = self.net.forward(params, x, key, nudges)
-            return self._value(params, outputs, y), outputs
+        self, params: Params, x: jax.Array, y: jax.Array, key: jax.Array | None, training: bool
+    ) -> Sweep:
+        root, buffers = self.net.laid_out(x.shape[1:]), self.net.buffers(params)
 
-        zeros = {s.name: jnp.zeros((len(x), *s.out_shape), x.dtype) for s in self.net.slots}
-        differentiated = jax.value_and_grad(value, argnums=(0, 1, 2), has_aux=True)
-        (total, outputs), (grads, by_input, by_output) = differentiated(params, x, zeros)
-        deltas = jax.tree.map(lambda mean: mean * len(x), by_output | {INPUT: by_input})
-        return total, outputs, deltas, grads
+        def value(params: Params, nudges: Any) -> tuple[jax.Array, Any]:
+            params = replaced(params, buffers)
+            visits = sweep.forward(root, params, x, key, training, nudges)
+            return self._value(params, visits, y), sweep.arrays_of(root, visits)
+
+        zeros = sweep.zero_nudges(root, len(x), dtype_of(params))
+        (total, visits), (grads, means) = jax.value_and_grad(value, (0, 1), True)(params, zeros)
+        deltas = jax.tree.map(lambda mean: mean * len(x), means)
+        for slot in (*root.below(), root):
+            handed_back, delta = deltas[slot.name]
+            own = slot.params_in(params)
+            visits[slot.name] = visits[slot.name]._replace(
+                params=own, delta=delta, handed_back=handed_back
+            )
+        return Sweep(total, visits, grads)
 
 
 def check_objective(objective: Any) -> None:
@@ -232,14 +279,10 @@ def check_objective(objective: Any) -> None:
         )
 
 
-def _checked(key: Any) -> jax.Array | None:
-    return None if key is None else arguments.random_key(key)
-
-
 def _check_output(net: Network, loss: Loss) -> None:
     if not isinstance(loss, SigmoidCrossEntropy | SoftmaxCrossEntropy):
         return
-    shaping = [layer for layer in net.layers if type(layer) not in (Linear, Dropout)]
+    shaping = [layer for layer in flattened(net.layers) if type(layer) not in (Linear, Dropout)]
     if shaping and isinstance(shaping[-1], Sigmoid):
         raise ValueError(
             f"{type(loss).__name__} takes raw scores, but net ends in a Sigmoid, which would "

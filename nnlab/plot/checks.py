@@ -1,5 +1,7 @@
 """Pictures of gradient checks and studies."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 
@@ -13,7 +15,11 @@ _EXACT = 1e-17  # where an error of 0 is drawn on a log scale
 
 
 def _name_layers(ax: Axes, names: list[str]) -> None:
-    ax.set_xticks(range(len(names)), names, rotation=45 if len(names) > 6 else 0)
+    """As many as can be read."""
+    places = range(0, len(names), -(-len(names) // 24) or 1)
+    is_crowded = len(names) > 6 or sum(map(len, names)) > 48
+    slanted: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    ax.set_xticks(places, [literal(names[i]) for i in places], **(slanted if is_crowded else {}))
 
 
 def gradient_flow(flow: GradientFlow, ax: Axes | None = None) -> Axes:
@@ -22,7 +28,7 @@ def gradient_flow(flow: GradientFlow, ax: Axes | None = None) -> Axes:
     rows, style = [row for row in flow.rows if row.grad_norm is not None], styles()
     ax.plot([row.delta_norm for row in rows], label="‖δ‖ of an example", **next(style))
     ax.plot(np.array([row.grad_norm for row in rows]), label="‖gradient‖", **next(style))
-    _name_layers(ax, [row.layer for row in rows])
+    _name_layers(ax, [row.label for row in rows])
     ax.legend()
     return ax
 
@@ -51,7 +57,7 @@ def check_report(report: Report, ax: Axes | None = None) -> Axes:
             ax.plot(
                 errors[chosen], places[chosen], marker, color=colour, markersize=8, label=verdict
             )
-    ax.set_yticks(places, [literal(row.name or "params") for row in rows])
+    ax.set_yticks(places, [literal(getattr(row, "caption", row.name) or "params") for row in rows])
     ax.set(ylim=(len(rows) - 0.5, -0.5), xlim=(_EXACT / 5, 5))
     ax.grid(axis="y", color="0.92")
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
@@ -97,6 +103,6 @@ def precision_study(study: PrecisionStudy, ax: Axes | None = None) -> Axes:
         ax.plot(by_hand, label=label, **style)
         ax.plot(by_autodiff, ":", color=style["color"])
     ax.plot([], ":", color="0.3", label="the same by autodiff")
-    _name_layers(ax, list(dict.fromkeys(row.layer for row in study.rows)))
+    _name_layers(ax, list(dict.fromkeys(row.place for row in study.rows)))
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")
     return ax

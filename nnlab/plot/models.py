@@ -10,7 +10,7 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from nnlab._support.arrays import Params, Shape, as_array, as_rows, named_leaves
+from nnlab._support.arrays import Params, Shape, as_array, as_rows, at_path, named_leaves
 from nnlab.models.pca import PCA
 from nnlab.networks.losses import SigmoidCrossEntropy, SoftmaxCrossEntropy
 from nnlab.networks.network import Network
@@ -87,12 +87,15 @@ def scree(model: PCA, ax: Axes | None = None) -> Axes:
 
 def weight_histograms(net: Network, params: Params, ax: Axes | None = None) -> Axes:
     """The weights of each layer, on a log scale so that a spike at 0 hides nothing."""
-    weights = named_leaves(net.weights(net.check_params(params)))
+    covered = net.weights(net.check_params(params))
+    weights = {
+        f"{slot.name}.{name}": w
+        for slot in net.leaves
+        for name, w in named_leaves(at_path(covered, slot.name)).items()
+    }
     ax = axes(ax, xlabel="weight", ylabel="count", yscale="log")
     reach = max((float(abs(w).max()) for w in weights.values()), default=0) or 1
-    for i, (name, style) in enumerate(
-        zip(sorted(weights, key=lambda k: net.names.index(k.split(".")[0])), styles(), strict=False)
-    ):
+    for i, (name, style) in enumerate(zip(weights, styles(), strict=False)):
         counts, edges = np.histogram(np.asarray(weights[name], float), 61, (-reach, reach))
         ax.stairs(
             counts,
@@ -102,7 +105,8 @@ def weight_histograms(net: Network, params: Params, ax: Axes | None = None) -> A
             linestyle=("-", "--", ":")[i % 3],
             linewidth=1.5,
         )
-    ax.legend()
+    beside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": "x-small"}
+    ax.legend(**(beside | {"ncols": 1 + len(weights) // 20} if len(weights) > 6 else {}))
     return ax
 
 
@@ -138,10 +142,12 @@ def filters(
     A square is assumed. A convolution's filters are averaged over their input channels.
     """
     params = net.check_params(params)
-    name = next((name for name in net.names if "w" in params.get(name, {})), None)
+    name = next((slot.name for slot in net.leaves if "w" in slot.params), None)
     if name is None:
         raise ValueError("net has no layer with a weight w")
-    images = _as_images(np.moveaxis(np.asarray(params[name]["w"], float), -1, 0)[:count], shape)
+    images = _as_images(
+        np.moveaxis(np.asarray(at_path(params, name)["w"], float), -1, 0)[:count], shape
+    )
     ax = axes(ax, title=f"{name}: the weights into {len(images)} units")
     reach = float(np.percentile(abs(images), 99.5))
     shown = ax.imshow(_mosaic(images, min(8, len(images))), cmap="RdBu_r", vmin=-reach, vmax=reach)
@@ -166,7 +172,7 @@ def reconstructions(
     net = objective.net
     originals = np.asarray(as_rows("x", x, net.input_shape)[:count], float)
     rows = {"original": originals}
-    if key is not None and net.slots[0].is_random:
+    if key is not None and net.chain[0].is_noise:
         noise = Network(net.layers[:1], net.input_shape)
         rows["noisy"] = np.asarray(noise.apply({}, originals, key))
     rows["rebuilt"] = np.asarray(objective.predict(params, rows.get("noisy", originals)))

@@ -12,11 +12,20 @@ from nnlab.gradcheck.diagnosis import first_not_finite
 from nnlab.gradcheck.doubts import Doubt
 from nnlab.gradcheck.probes import away_from_zero, typical
 from nnlab.gradcheck.report import worst
+from nnlab.gradcheck.safeguards import doubted
 from nnlab.layers.base import Layer
-from nnlab.networks.losses import SquaredError
+from nnlab.networks.losses import Loss, SquaredError
 from nnlab.networks.network import Network
 from nnlab.networks.objective import Objective
-from nnlab.studies.cross_check import CrossReport, finite_as_given, traces, widened
+from nnlab.networks.sweep import Visit
+from nnlab.studies.cross_check import (
+    CrossReport,
+    finite_as_given,
+    heard,
+    swept,
+    widened,
+    working_dtype,
+)
 from nnlab.studies.rules import RuleCheck, check_rule, layer_rule
 from nnlab.tracing.precision import full_precision
 
@@ -38,48 +47,57 @@ def check_layer(layer: Layer, in_shape: Shape, x: Any = None) -> LayerReport:
     The parameters are moved off their starting values, so no bias is 0 and no gain is 1. The
     incoming δ is random. Inputs are ordinary, saturating and small, with and without a key; and at
     a size of 100 in float32 the results must be finite. For a layer that accepts only some inputs,
-    pass a batch `x` to use in their place.
+    pass a batch `x` to use in their place. A container is checked layer by layer.
 
     >>> import nnlab
     >>> check_layer(nnlab.Dense(3), (5,)).verdict
     'pass'
     """
     net = Network([layer], in_shape)
-    (slot,), rng = net.slots, np.random.default_rng(0)
-    objective = Objective(net, SquaredError())
+    (slot,), rng = net.chain, np.random.default_rng(0)
+    objective = Objective(net, _GivenDelta())
     normal = rng.standard_normal((_ROWS, *net.input_shape))
-    points = (
-        {"the given inputs": x} if x is not None else {k: s * normal for k, s in _SCALES.items()}
-    )
-    keys = {"": None} | ({" with a key": jax.random.key(0)} if slot.is_random else {})
+    points: dict[str, Any] = {label: scale * normal for label, scale in _SCALES.items()}
+    if x is not None:
+        points = {"the given inputs": x}
+    elif slot.takes_tokens:  # few enough that some repeat
+        points = {"random tokens": rng.integers(min(net.token_limit, 16), size=normal.shape)}
+    keys = {"": None} | ({" with a key": jax.random.key(0)} if slot.uses_key else {})
     params = jax.tree.map(lambda leaf: _moved(leaf, rng), net.init(jax.random.key(0)))
 
-    heard: list[list[RuleCheck]] = []
+    found: list[list[RuleCheck]] = []
     with full_precision():
         for label, batch in points.items():
-            delta = away_from_zero(rng, (len(batch), *net.output_shape))
-            (wide, inputs, _), notes = widened(objective, params, batch, delta)
+            shape = net.laid_out(net.check_x(batch, float).shape[1:]).out_shape
+            delta = away_from_zero(rng, (len(batch), *shape))
+            (wide, inputs, targets), notes = widened(objective, params, batch, delta)
             for suffix, key in keys.items():
-                if found := first_not_finite(np.asarray(net.apply(wide, inputs, key))):
-                    reason = f"at {label} forward is not finite ({found}); pass valid inputs as x="
-                    row = RuleCheck(
-                        slot.name,
-                        "output",
-                        "layer δ",
-                        "inconclusive",
-                        reason,
-                        doubt=Doubt.NOT_FINITE,
-                    )
-                    return LayerReport([*_worst_of(heard), row])
-                own = slot.params_in(wide)
-                rows = check_rule(
-                    layer_rule(slot.name, layer, own, np.asarray(inputs), key, delta), inputs.dtype
-                )
-                heard.append([_at(row, label + suffix) for row in rows])
-    rows = _worst_of(heard)
-    if LayerReport(rows) and x is None:
-        rows = _finite_at_extremes(objective, params, rows, _EXTREME * np.sign(normal))
+                if bad := first_not_finite(np.asarray(net.apply(wide, inputs, key))):
+                    reason = f"at {label} forward is not finite ({bad}); pass valid inputs as x="
+                    row = RuleCheck(slot.name, "output", "layer δ", "inconclusive")
+                    return LayerReport([*_worst_of(found), doubted(row, Doubt.NOT_FINITE, reason)])
+                if slot.children:
+                    rows = heard(objective, wide, inputs, targets, key)[0][1:]  # without the loss
+                else:
+                    visit = Visit(slot.params_in(wide), key, np.asarray(inputs), None, None, delta)
+                    rows = check_rule(layer_rule(slot, visit), working_dtype(wide, inputs))
+                found.append([_at(row, label + suffix) for row in rows])
+    rows = _worst_of(found)
+    if LayerReport(rows) and x is None and not slot.takes_tokens:
+        extreme = _EXTREME * np.sign(normal)
+        rows = _finite_at_extremes(Objective(net, SquaredError()), params, rows, extreme)
     return LayerReport(rows, notes)
+
+
+@dataclasses.dataclass(frozen=True)
+class _GivenDelta(Loss):
+    """e = Σ s y, so that the targets are the δ."""
+
+    def value(self, scores: jax.Array, y: jax.Array) -> jax.Array:
+        return (scores * y).reshape(len(y), -1).sum(1)
+
+    def delta(self, scores: jax.Array, y: jax.Array) -> jax.Array:
+        return y
 
 
 def _moved(leaf: jax.Array, rng: np.random.Generator) -> np.ndarray:
@@ -91,9 +109,9 @@ def _at(row: RuleCheck, point: str) -> RuleCheck:
     return dataclasses.replace(row, reason=f"at {point}, {row.reason}") if row.reason else row
 
 
-def _worst_of(heard: Sequence[Sequence[RuleCheck]]) -> list[RuleCheck]:
+def _worst_of(found: Sequence[Sequence[RuleCheck]]) -> list[RuleCheck]:
     result = []
-    for same in zip(*heard, strict=True):
+    for same in zip(*found, strict=True):
         verdict = worst(row.verdict for row in same)
         result.append(next(row for row in same if row.verdict == verdict))
     return result
@@ -105,9 +123,9 @@ def _finite_at_extremes(
     """A layer whose true output overflows there, such as eˢ, is not at fault."""
     y = np.ones((len(x), *objective.net.output_shape))
     with full_precision():
-        (exact,) = traces(objective, (*widened(objective, params, x, y)[0], None), ("backprop",))
-        if not all(abs(leaf).max() < 1e30 for leaf in jax.tree.leaves(exact)):
+        (exact,) = swept(objective, (*widened(objective, params, x, y)[0], None), ("backprop",))
+        if not all(abs(leaf).max() < 1e30 for leaf in jax.tree.leaves(exact.trace())):
             return rows
         with jax.enable_x64(False):
-            narrow = traces(objective, (*objective.check_inputs(params, x, y), None))
+            narrow = swept(objective, (*objective.check_inputs(params, x, y), None))
     return finite_as_given(objective, rows, narrow, f" in float32 at inputs of ±{_EXTREME:g}")

@@ -6,16 +6,19 @@ from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from nnlab._support.arrays import Params, cast, dtype_of, is_traced, named_leaves
+from nnlab._support.arrays import Params, at_path, cast, dtype_of, is_traced, named_leaves
 from nnlab.gradcheck.diagnosis import first_not_finite, relative_error
 from nnlab.gradcheck.doubts import Doubt
 from nnlab.gradcheck.probes import away_from_zero
 from nnlab.gradcheck.report import Report
 from nnlab.gradcheck.safeguards import failed, pinned_notes, spoilt, widest
-from nnlab.networks.network import BackwardShapeError
-from nnlab.networks.objective import METHODS, Method, Objective, Trace, check_objective
+from nnlab.layers.containers import Container, Sequential
+from nnlab.networks.network import checked_key
+from nnlab.networks.objective import METHODS, Method, Objective, Sweep, check_objective
+from nnlab.networks.sweep import BackwardShapeError, arrays_of
 from nnlab.studies.rules import (
     DELTA,
     Part,
@@ -23,6 +26,7 @@ from nnlab.studies.rules import (
     RuleCheck,
     Voice,
     check_rule,
+    join_rule,
     layer_rule,
     loss_rule,
     penalty_rule,
@@ -38,7 +42,7 @@ class CrossReport(Report):
     """The outcome of `cross_check` or `check_layer`: a `RuleCheck` a row, from the loss back."""
 
     columns: ClassVar = {
-        "owner": "layer",
+        "label": "layer",
         "quantity": "returns",
         "network_error": "whole net vs jax.grad",
         "error": "rule vs jax.grad",
@@ -91,13 +95,13 @@ def cross_check(
 
     Backprop is compared with `jax.grad` through the whole network. Each rule is then heard on its
     own against `jax.grad` and differences, which pins a fault on its layer. All use the same noise
-    masks, from `key`. With no key, a network with noise is checked both with and without it.
+    masks, from `key`. With no key, it is checked both at inference and in training.
     """
     check_objective(objective)
     if any(map(is_traced, jax.tree.leaves((objective, params)))):
         raise ValueError("params is traced; call cross_check outside jit, vmap and grad")
-    report = _cross_check(objective, params, x, y, key)
-    if report and key is None and any(slot.is_random for slot in objective.net.slots):
+    report = _cross_check(objective, params, x, y, checked_key(key))
+    if report and key is None and objective.net.root.uses_key:
         return _cross_check(objective, params, x, y, jax.random.key(0))
     return report
 
@@ -112,26 +116,35 @@ def widened(
     wide = objective.check_inputs(cast(objective.net.check_params(params), np.float64), x, y)
 
     def if_it_runs(inputs: tuple[Params, Any, Any]) -> tuple[Params, Any, Any]:
-        jax.eval_shape(lambda params, x: objective.net.forward(params, x)[0], *inputs[:2])
+        jax.eval_shape(lambda params, x: objective.net.scores(params, x), *inputs[:2])
         return inputs
 
     inputs, refusal = widest(
         lambda: if_it_runs(wide),
         lambda: if_it_runs(objective.check_inputs(cast(wide[0], np.float32), x, y)),
     )
-    return inputs, pinned_notes(inputs[1].dtype, refusal=refusal)
+    return inputs, pinned_notes(working_dtype(*inputs[:2]), refusal=refusal)
 
 
-def traces(
+def working_dtype(params: Params, x: Any) -> np.dtype:
+    """Of checked inputs. Tokens have none, and a network may have no parameters."""
+    return dtype_of(params) if jax.tree.leaves(params) else x.dtype
+
+
+def swept(
     objective: Objective, inputs: tuple[Any, ...], methods: tuple[Method, ...] = METHODS
-) -> list[Trace]:
-    """The trace of (params, x, y, key) by each method, on the host in float64."""
+) -> list[Sweep]:
+    """The sweep of (params, x, y, key) by each method, on the host. It holds no parameters."""
+    root = objective.net.laid_out(inputs[1].shape[1:])
 
-    def run(objective: Objective, *inputs: Any) -> list[Trace]:
-        return [objective.trace(*inputs, method=method) for method in methods]  # type: ignore[misc]
+    def run(objective: Objective, *inputs: Any) -> list[Sweep]:
+        sweeps = (objective.sweep(*inputs, method=method) for method in methods)  # type: ignore[misc]
+        return [each._replace(visits=arrays_of(root, each.visits)) for each in sweeps]
 
-    found = BareProgram(run, objective, *inputs)(objective, *inputs)
-    return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), found)
+    def on_host(leaf: jax.Array) -> Any:
+        return np.asarray(leaf) if jnp.issubdtype(leaf.dtype, jnp.number) else leaf
+
+    return jax.tree.map(on_host, BareProgram(run, objective, *inputs)(objective, *inputs))
 
 
 def _cross_check(
@@ -140,101 +153,108 @@ def _cross_check(
     given = objective.net.check_params(params)
     dtype = dtype_of(given)
     with full_precision() as callers_x64:
-        (params, x64, y64), notes = widened(objective, params, x, y)
-        hand: Trace | None = None
-        try:
-            hand, auto = traces(objective, (params, x64, y64, key))
-        except BackwardShapeError:  # the rule's own check names it
-            (auto,) = traces(objective, (params, x64, y64, key), ("autodiff",))
-        if forward := _spoilt_forward(auto, ""):
-            return CrossReport([forward])
-        rows = list(_each_rule(objective, params, np.asarray(x64), y64, key, auto))
-        rule_of = functools.partial(_rule_of, objective, params, np.asarray(x64), key, auto)
-        if hand is None:
-            return CrossReport(rows, notes)
-        rows = _with_whole_network(objective, rows, hand, auto, rule_of)
-        if dtype != np.float64 and CrossReport(rows):
+        wide, notes = widened(objective, params, x, y)
+        rows, hand = heard(objective, *wide, key)
+        if hand is not None and dtype != np.float64 and CrossReport(rows):
             with jax.enable_x64(callers_x64):
-                narrow = traces(objective, (*objective.check_inputs(given, x, y), key))
+                narrow = swept(objective, (*objective.check_inputs(given, x, y), key))
             rows = finite_as_given(objective, rows, narrow, f" in {dtype}")
             rows = _with_error_as_given(objective, rows, narrow[0], hand)
             errors = [row.error_as_given for row in rows if np.isfinite(row.error_as_given)]
-            if errors and x64.dtype != dtype:
+            if errors and working_dtype(*wide[:2]) != dtype:
                 notes.append(f"In {dtype}, as given, backprop is {max(errors):.0e} from float64's.")
         return CrossReport(rows, notes)
 
 
-def _rule_of(
-    objective: Objective,
-    params: Params,
-    x: np.ndarray,
-    key: Any,
-    auto: Trace,
-    name: str,
-    delta: np.ndarray,
-) -> Rule:
+def heard(
+    objective: Objective, params: Params, x: Any, y: Any, key: jax.Array | None
+) -> tuple[list[RuleCheck], Sweep | None]:
+    """Each rule alone and then in the network, and backprop's sweep if it ran."""
+    hand: Sweep | None = None
+    try:
+        hand, auto = swept(objective, (params, x, y, key))
+    except BackwardShapeError:  # the rule's own check names it
+        (auto,) = swept(objective, (params, x, y, key), ("autodiff",))
+    if forward := _spoilt_forward(auto, ""):
+        return [forward], None
+    rule_of = functools.partial(_rule_of, objective, params, auto)
+    rows = list(_each_rule(objective, params, y, auto, rule_of, working_dtype(params, x)))
+    if hand is None:
+        return rows, None
+    return _with_whole_network(objective, rows, hand, auto, rule_of), hand
+
+
+def _rule_of(objective: Objective, params: Params, auto: Sweep, name: str, delta: Any) -> Rule:
     """The rule of the layer `name`, at the input that the network gave it."""
-    net = objective.net
-    k = net.names.index(name)
-    layer_input = np.asarray((x, *auto.outputs.values())[k])
-    own, layer_key = net.slots[k].params_in(params), net.layer_keys(key)[k]
-    return layer_rule(name, net.slots[k].layer, own, layer_input, layer_key, delta)
+    slot = objective.net.slots[name]
+    visit = auto.visits[name]._replace(
+        params=slot.params_in(params), delta=np.asarray(delta, float)
+    )
+    if isinstance(slot.layer, Container):
+        return join_rule(name, slot.layer, visit)
+    return layer_rule(slot, visit)
 
 
 def _each_rule(
-    objective: Objective, params: Params, x: np.ndarray, y: Any, key: Any, auto: Trace
+    objective: Objective,
+    params: Params,
+    y: Any,
+    auto: Sweep,
+    rule_of: Callable[[str, Any], Rule],
+    dtype: np.dtype,
 ) -> Iterator[RuleCheck]:
     net, rng = objective.net, np.random.default_rng(0)
-    *_, scores = x, *auto.outputs.values()
-    yield from check_rule(loss_rule(objective.loss, np.asarray(scores), y), x.dtype)
-    for slot in reversed(net.slots):
-        delta = np.asarray(auto.deltas[slot.name])
+    yield from check_rule(loss_rule(objective.loss, auto.visits[""].output, y), dtype)
+    for slot in reversed(list(net.root.below(parents_first=True))):
+        visit = auto.visits[slot.name]
+        if isinstance(slot.layer, Sequential) or (slot.takes_tokens and not slot.params):
+            continue  # it has no rule of its own
+        delta = visit.delta
         if not delta.any() or first_not_finite(delta):  # such a δ would hide any fault
             delta = away_from_zero(rng, delta.shape)
-        rule = _rule_of(objective, params, x, key, auto, slot.name, delta)
-        distance = slot.layer.kink_distance(rule.inputs[DELTA])
-        for row in check_rule(rule, x.dtype):
+        distance = slot.layer.kink_distance(visit.x)
+        for row in check_rule(rule_of(slot.name, delta), dtype):
             yield dataclasses.replace(row, kink_distance=distance)
     if jax.tree.leaves(weights := net.weights(params)):
         for penalty in objective.penalties:
             leaves = named_leaves(weights)
-            for row in check_rule(penalty_rule(penalty, weights), x.dtype):
+            for row in check_rule(penalty_rule(penalty, weights), dtype):
                 distance = penalty.kink_distance(np.asarray(leaves[row.quantity]))
                 yield dataclasses.replace(row, kink_distance=distance)
 
 
-def _arrays(objective: Objective, trace: Trace) -> dict[tuple[str, str], np.ndarray]:
-    """A trace's δ and gradients, by the (owner, quantity) of the rows that stand for them."""
-    handed_back = (trace.input_delta, *trace.deltas.values())
-    owners = (*objective.net.names, "loss")
-    arrays = {(owner, DELTA): delta for owner, delta in zip(owners, handed_back, strict=True)}
-    for owner, grads in trace.grads.items():
-        arrays |= {(owner, quantity): grad for quantity, grad in named_leaves(grads).items()}
-    return {name: np.asarray(array) for name, array in arrays.items()}
+def _arrays(objective: Objective, found: Sweep) -> dict[tuple[str, str], np.ndarray]:
+    """A sweep's δ and gradients, by the (owner, quantity) of the rows that stand for them."""
+    arrays = {(name, DELTA): visit.handed_back for name, visit in found.visits.items()}
+    arrays["loss", DELTA] = found.visits[""].delta
+    for slot in objective.net.leaves:
+        grads = named_leaves(at_path(found.grads, slot.name))
+        arrays |= {(slot.name, quantity): grad for quantity, grad in grads.items()}
+    return {name: array for name, array in arrays.items() if array is not None}
 
 
 def _with_whole_network(
     objective: Objective,
     rows: list[RuleCheck],
-    hand: Trace,
-    auto: Trace,
-    rule_of: Callable[[str, np.ndarray], Rule],
+    hand: Sweep,
+    auto: Sweep,
+    rule_of: Callable[[str, Any], Rule],
 ) -> list[RuleCheck]:
     """Add the end-to-end errors. Where every rule passes, they test what joins the rules."""
     ours, theirs = _arrays(objective, hand), _arrays(objective, auto)
 
     def inherited(row: RuleCheck) -> np.ndarray | float:
-        """What the layer makes of the difference in its incoming δ, which it may magnify."""
-        if row.owner not in hand.deltas:
+        """What a leaf makes of the difference in its incoming δ, which it may magnify."""
+        if row.owner not in objective.net.slots or objective.net.slots[row.owner].children:
             return 0.0
-        rule = rule_of(row.owner, np.asarray(hand.deltas[row.owner] - auto.deltas[row.owner]))
-        found = rule.backward(*cast((rule.inputs, rule.delta), rule.inputs[DELTA].dtype))
+        rule = rule_of(row.owner, hand.visits[row.owner].delta - auto.visits[row.owner].delta)
+        found = rule.backward(*cast((rule.inputs, rule.delta), auto.visits[""].output.dtype))
         return np.asarray(named_leaves(found)[row.quantity])
 
     undecided, drift, result = bool(CrossReport(rows)), 0.0, []
     for row in rows:
         if (name := (row.owner, row.quantity)) in ours:
-            a, b = ours[name], theirs[name]
+            a, b = (np.asarray(each[name], float) for each in (ours, theirs))
             row = dataclasses.replace(row, network_error=relative_error(a, b))
             relative = row.sensitivity if row.zero_within is None else 0.0
             explained = (row.zero_within or row.tolerance) + (relative + 1e3 * drift) * abs(b).max()
@@ -249,20 +269,22 @@ def _with_whole_network(
 
 
 def _with_error_as_given(
-    objective: Objective, rows: list[RuleCheck], narrow: Trace, wide: Trace
+    objective: Objective, rows: list[RuleCheck], narrow: Sweep, wide: Sweep
 ) -> list[RuleCheck]:
     given, exact = _arrays(objective, narrow), _arrays(objective, wide)
     return [
-        dataclasses.replace(row, error_as_given=relative_error(given[name], exact[name]))
+        dataclasses.replace(
+            row, error_as_given=relative_error(np.asarray(given[name], float), exact[name])
+        )
         if (name := (row.owner, row.quantity)) in given and row.zero_within is None
         else row
         for row in rows
     ]
 
 
-def _spoilt_forward(trace: Trace, where: str) -> RuleCheck | None:
-    for name, output in (*trace.outputs.items(), ("loss", trace.value)):
-        if found := first_not_finite(np.asarray(output)):
+def _spoilt_forward(sweep: Sweep, where: str) -> RuleCheck | None:
+    for name, output in (*sweep.trace().outputs.items(), ("loss", sweep.value)):
+        if found := first_not_finite(np.asarray(output, float)):
             reason = f"the forward pass is not finite{where}: {found}"
             part: Part = "loss δ" if name == "loss" else "layer δ"
             return RuleCheck(name, "output", part, "inconclusive", reason, doubt=Doubt.NOT_FINITE)
@@ -270,14 +292,14 @@ def _spoilt_forward(trace: Trace, where: str) -> RuleCheck | None:
 
 
 def finite_as_given(
-    objective: Objective, rows: list[RuleCheck], narrow: list[Trace], where: str
+    objective: Objective, rows: list[RuleCheck], narrow: list[Sweep], where: str
 ) -> list[RuleCheck]:
     """Float64 can hide an overflow that the user would meet. Mark the row where one starts."""
-    arrays = [_arrays(objective, trace) for trace in narrow]
+    arrays = [_arrays(objective, each) for each in narrow]
     forward = _spoilt_forward(narrow[0], where)
     for i, row in enumerate(rows):
         for method, by_method in zip(METHODS, arrays, strict=True):
-            array = by_method.get((row.owner, row.quantity), np.zeros(0))
+            array = np.asarray(by_method.get((row.owner, row.quantity), ()), float)
             found = spoilt(row, array, [], where, f"{method}'s result")
             if found and (forward is None or forward.owner == row.owner):
                 return [*rows[:i], dataclasses.replace(found, dissenter=method), *rows[i + 1 :]]

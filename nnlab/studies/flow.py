@@ -7,10 +7,12 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-from nnlab._support.arrays import Params
+from nnlab._support.arrays import Params, at_path
 from nnlab.gradcheck.probes import norm
 from nnlab.gradcheck.report import Table
 from nnlab.layers.activations import Activation
+from nnlab.layers.autodiff import is_by_autodiff, marked
+from nnlab.networks.network import checked_key
 from nnlab.networks.objective import Objective
 
 _SATURATED = 0.04  # of the steepest slope: beyond |tanh| = 0.98, or a sigmoid of 0.01 or 0.99
@@ -28,6 +30,11 @@ class LayerFlow:
     """Units whose slope is exactly 0 for every example."""
     saturated_share: float | None
     """Outputs whose slope is under 4% of the activation's steepest."""
+    by_autodiff: bool = False
+
+    @property
+    def label(self) -> str:
+        return marked(self.layer, self.by_autodiff)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -37,7 +44,7 @@ class GradientFlow(Table):
     rows: Sequence[LayerFlow]
 
     columns: ClassVar = {
-        "layer": "layer",
+        "label": "layer",
         "delta_norm": "‖δ‖",
         "grad_norm": "‖gradient‖",
         "dead_share": "dead",
@@ -50,18 +57,20 @@ def gradient_flow(
 ) -> GradientFlow:
     """The size of δ and of the gradient in each layer, and the share of dead or saturated units."""
     params, x, y = objective.check_inputs(params, x, y)
-    trace, rows = objective.trace(params, x, y, key), []
-    for slot, s in zip(objective.net.slots, (x, *trace.outputs.values()), strict=False):
-        grads = [_norm(leaf) for leaf in jax.tree.leaves(trace.grads.get(slot.name))]
+    (_, visits, all_grads), rows = objective.sweep(params, x, y, checked_key(key), "backprop"), []
+    for name, slot in objective.net.slots.items():
+        visit = visits[name]
+        own = slot.trained_in(at_path(all_grads, name)) if slot.used else {}
+        grads = [_norm(leaf) for leaf in jax.tree.leaves(own)]
         dead = saturated = None
         if isinstance(slot.layer, Activation):
-            slopes = abs(np.asarray(slot.layer.derivative(s, trace.outputs[slot.name]), float))
+            slopes = abs(np.asarray(slot.layer.derivative(visit.x, visit.output), float))
             grid = jax.numpy.linspace(-4, 4, 81)
             steepest = float(abs(slot.layer.derivative(grid, slot.layer.function(grid))).max())
             dead = float((slopes == 0).reshape(-1, slopes.shape[-1]).all(0).mean())
             saturated = float((slopes < _SATURATED * steepest).mean())
-        delta = _norm(trace.deltas[slot.name]) / len(x) ** 0.5
-        rows.append(LayerFlow(slot.name, delta, _norm(grads) if grads else None, dead, saturated))
+        delta, grad = _norm(visit.delta) / len(x) ** 0.5, _norm(grads) if grads else None
+        rows.append(LayerFlow(name, delta, grad, dead, saturated, is_by_autodiff(slot.layer)))
     return GradientFlow(rows)
 
 

@@ -10,14 +10,18 @@ import numpy as np
 
 from nnlab._support.arrays import Params, Shape
 from nnlab.gradcheck.report import Report, Verdict
-from nnlab.layers.activations import ACTIVATIONS
+from nnlab.layers.activations import ACTIVATIONS, GELU, Tanh
+from nnlab.layers.attention import Attention
 from nnlab.layers.base import Layer
+from nnlab.layers.containers import Parallel, Residual, Sequential
 from nnlab.layers.convolution import Conv2D
 from nnlab.layers.dense import Dense
+from nnlab.layers.embedding import Embedding, Positions
 from nnlab.layers.initializers import Uniform
 from nnlab.layers.noise import Dropout, GaussianNoise, MaskingNoise, SaltPepperNoise
-from nnlab.layers.pooling import AvgPool2D, MaxPool2D
-from nnlab.layers.recurrent import RNN
+from nnlab.layers.normalization import BatchNorm, LayerNorm, RMSNorm
+from nnlab.layers.pooling import AvgPool2D, GlobalAvgPool, MaxPool2D
+from nnlab.layers.recurrent import GRU, LSTM, RNN
 from nnlab.layers.reshape import Flatten
 from nnlab.networks.losses import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy, SquaredError
 from nnlab.networks.network import Network
@@ -42,6 +46,23 @@ LAYERS: dict[str, tuple[Layer, Shape]] = {
     "Flatten": (Flatten(), (6, 5, 2)),
     "RNN": (RNN(3), (4, 2)),
     "RNN, sequences": (RNN(3, return_sequences=True), (4, 2)),
+    "LSTM": (LSTM(3), (4, 2)),
+    "LSTM, sequences": (LSTM(3, return_sequences=True), (4, 2)),
+    "GRU": (GRU(3), (4, 2)),
+    "GRU, sequences": (GRU(3, return_sequences=True), (4, 2)),
+    "GELU, approximate": (GELU(approximate=True), (5,)),
+    "GlobalAvgPool": (GlobalAvgPool(), (6, 5, 2)),
+    "LayerNorm": (LayerNorm(), (5,)),
+    "RMSNorm": (RMSNorm(), (5,)),
+    "BatchNorm": (BatchNorm(), (5,)),
+    "Embedding": (Embedding(5, 3), (4,)),
+    "Positions": (Positions(), (4, 2)),
+    "Attention": (Attention(2), (3, 4)),
+    "Attention, causal, long": (Attention(2, causal=True), (131, 4)),
+    "Sequential": (Sequential([Dense(3), Tanh()]), (5,)),
+    "Residual": (Residual([Tanh()]), (5,)),
+    "Parallel": (Parallel([[Dense(3)], []]), (5,)),
+    "Parallel, product": (Parallel([[Tanh()], [], [Tanh()]], "product"), (5,)),
 }
 LOSSES: tuple[Loss, ...] = (SquaredError(), SigmoidCrossEntropy(), SoftmaxCrossEntropy())
 PENALTIES: tuple[Penalty, ...] = (L2(0.1), L1(0.1), WeightElimination(0.1, scale=0.5))

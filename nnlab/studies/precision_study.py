@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnlab._support import arguments
-from nnlab._support.arrays import Params, cast
+from nnlab._support.arrays import Params, at_path, cast
 from nnlab.gradcheck.probes import norm, ratio
 from nnlab.gradcheck.report import Table
+from nnlab.layers.autodiff import is_by_autodiff, marked
 from nnlab.networks.objective import METHODS, Method, Objective
-from nnlab.studies.cross_check import traces, widened
+from nnlab.studies.cross_check import swept, widened
 from nnlab.tracing.precision import (
     at_precision,
     emulating_tensorfloat32,
@@ -36,6 +37,12 @@ class LayerPrecision:
     """‖gradient − float64's‖ / ‖float64's‖; NaN if the gradient overflowed."""
     underflow_share: float
     """Of the elements that are not 0 in float64, the share that is 0 here."""
+    by_autodiff: bool = False
+    """Whether the layer has no hand-written rule."""
+
+    @property
+    def place(self) -> str:
+        return marked(self.layer, self.by_autodiff)
 
     @property
     def label(self) -> str:
@@ -50,7 +57,7 @@ class PrecisionStudy(Table):
 
     columns: ClassVar = {
         "label": "precision",
-        "layer": "layer",
+        "place": "layer",
         "method": "method",
         "error": "error",
         "underflow_share": "underflow",
@@ -74,7 +81,7 @@ def precision_study(
     rows = []
     with full_precision():
         (params, x, y), _ = widened(objective, params, x, y)
-        (exact,) = traces(objective, (params, x, y, key), ("autodiff",))
+        (exact,) = swept(objective, (params, x, y, key), ("autodiff",))
         for precision in precisions:
             arguments.choice("each of precisions", precision, FORMATS)
             emulated = precision == "tensorfloat32" and not has_tensorfloat32()
@@ -82,13 +89,14 @@ def precision_study(
                 method: _gradient(objective, (params, x, y, key), method, precision, emulated)
                 for method in METHODS
             }
-            for name in (name for name in objective.net.names if name in exact.grads):
-                reference = _flat(exact.grads[name])
+            for slot in (slot for slot in objective.net.leaves if slot.params):
+                reference = _flat(at_path(exact.grads, slot.name))
                 for method, grads in found.items():
-                    own = _flat(grads[name])
+                    own = _flat(at_path(grads, slot.name))
                     error = ratio(norm(own - reference), norm(reference))
                     lost = ratio(np.sum((own == 0) & (reference != 0)), np.sum(reference != 0))
-                    rows.append(LayerPrecision(name, precision, emulated, method, error, lost))
+                    figures = method, error, lost, is_by_autodiff(slot.layer)
+                    rows.append(LayerPrecision(slot.name, precision, emulated, *figures))
     return PrecisionStudy(rows)
 
 

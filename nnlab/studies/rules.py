@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from nnlab._support.arrays import Params, cast, named_leaves
 from nnlab.gradcheck import diagnosis
@@ -32,10 +33,13 @@ from nnlab.gradcheck.safeguards import (
     spoilt,
     within_noise,
 )
-from nnlab.layers.base import Layer
+from nnlab.layers.autodiff import is_by_autodiff, marked
+from nnlab.layers.containers import Container
+from nnlab.networks.layout import Slot
 from nnlab.networks.losses import Loss
 from nnlab.networks.objective import METHODS
 from nnlab.networks.penalties import Penalty
+from nnlab.networks.sweep import Visit
 from nnlab.tracing.bare import BareProgram
 
 Part: TypeAlias = Literal["loss δ", "layer δ", "parameter gradient", "penalty"]
@@ -73,6 +77,16 @@ class RuleCheck:
     """Set if it passed as zero: the absolute error that would have been caught."""
     error_as_given: float = np.nan
     """Backprop through the whole network in the dtype given, against itself in float64."""
+    by_autodiff: bool = False
+    """Whether the layer has no hand-written rule, so that differences alone have judged it."""
+
+    @property
+    def label(self) -> str:
+        return marked(self.owner, self.by_autodiff)
+
+    @property
+    def caption(self) -> str:
+        return f"{self.label} {self.quantity}"
 
     @property
     def name(self) -> str:
@@ -92,26 +106,49 @@ class Rule(NamedTuple):
     parameter_part: Part
     terms: tuple[float, float]
     """The size of the terms that may cancel in δ and in a parameter's gradient."""
+    by_autodiff: bool = False
 
 
-def layer_rule(
-    name: str, layer: Layer, params: Params, x: np.ndarray, key: jax.Array | None, delta: np.ndarray
-) -> Rule:
-    """The rule of `layer` at `x`."""
+def layer_rule(slot: Slot, visit: Visit) -> Rule:
+    """The rule of a leaf, at the inputs of its visit. Buffers and tokens stay as they are."""
+    layer, trained, delta = slot.layer, slot.trained_in(visit.params), visit.delta
 
     def run(inputs: dict[str, Any]) -> tuple[Params, jax.Array, Any]:
-        own = {k: inputs[k] for k in params}
-        return own, *layer.forward(own, inputs[DELTA], key)
+        own = {k: inputs[k] if k in trained else jnp.asarray(v) for k, v in visit.params.items()}
+        x = jnp.asarray(visit.x) if slot.takes_tokens else inputs[DELTA]
+        return own, *layer.forward(own, x, visit.key)
 
     def backward(inputs: dict[str, Any], delta: jax.Array) -> dict[str, Any]:
         own, _, cache = run(inputs)
         grads, handed_back = layer.backward(own, cache, delta)
-        return {**(grads or {}), DELTA: handed_back}
+        return slot.trained_in(grads or {}) | ({} if slot.takes_tokens else {DELTA: handed_back})
 
-    terms = float(abs(delta).max()), norm(delta) * max(1.0, float(abs(x).max()))
-    inputs = {**params, DELTA: x}
+    size = 1.0 if slot.takes_tokens else max(1.0, float(abs(visit.x).max()))
     return Rule(
-        name, lambda i: run(i)[1], backward, inputs, delta, "layer δ", "parameter gradient", terms
+        slot.name,
+        lambda inputs: run(inputs)[1],
+        backward,
+        trained | ({} if slot.takes_tokens else {DELTA: visit.x}),
+        delta,
+        "layer δ",
+        "parameter gradient",
+        (float(abs(delta).max()), norm(delta) * size),
+        is_by_autodiff(layer),
+    )
+
+
+def join_rule(name: str, container: Container, visit: Visit) -> Rule:
+    """The rule by which a container splits δ, at its chains' outputs laid end to end."""
+    point, unravel = ravel_pytree(visit.cache)
+    return Rule(
+        name,
+        lambda inputs: container.join(unravel(inputs[DELTA])),
+        lambda inputs, d: {DELTA: ravel_pytree(container.split(unravel(inputs[DELTA]), d))[0]},
+        {DELTA: np.asarray(point)},
+        visit.delta,
+        "layer δ",
+        "layer δ",
+        (float(abs(visit.delta).max()), 0.0),
     )
 
 
@@ -179,7 +216,9 @@ def check_rule(rule: Rule, dtype: np.dtype) -> list[RuleCheck]:
         for i, quantity in enumerate(quantities):
             is_delta = quantity == DELTA
             part = rule.delta_part if is_delta else rule.parameter_part
-            row = RuleCheck(rule.owner, quantity, part, "fail", dissenter="backprop")
+            row = RuleCheck(
+                rule.owner, quantity, part, "fail", "", "backprop", by_autodiff=rule.by_autodiff
+            )
             hand, auto = by_hand.get(quantity), np.asarray(by_autodiff[i], np.float64)
             if hand is None or hand.shape != auto.shape:
                 found = "nothing" if hand is None else f"shape {hand.shape}"
@@ -234,6 +273,8 @@ def _hear(
     if miss <= tolerance:
         if on_hand.verdict == "fail":
             return _blame(row, "numerical", _by_slopes(row, hand, probes, on_hand))
+        if row.by_autodiff:  # which cannot vouch for itself
+            return _by_differences_alone(dataclasses.replace(row, error=np.nan), on_hand, scale)
         # Terms that cancel leave rounding alone. In 16 bits, that could be any gradient.
         if not scale or (row.sensitivity > BLUNTEST and floor < 1e-4):
             return passed_as_zero(row, scale + 2 * tolerance)
@@ -248,6 +289,15 @@ def _hear(
     if on_hand.verdict != "fail":
         return _blame(row, "autodiff", diagnosis.against_array(auto, hand, point))
     return _blame(row, "all", _by_slopes(row, hand, probes, on_hand))
+
+
+def _by_differences_alone(row: RuleCheck, opinion: Opinion, scale: float) -> RuleCheck:
+    is_lost = opinion.doubt in (Doubt.FLAT, Doubt.ROUNDING) and scale <= 2 * row.tolerance
+    if opinion.doubt and not is_lost:
+        return doubted(row, opinion.doubt)
+    if opinion.sensitivity == np.inf:
+        return passed_as_zero(row, opinion.bound)
+    return passed_if_sharp(row, opinion.sensitivity)
 
 
 def _by_slopes(row: RuleCheck, hand: np.ndarray, probes: Probes, opinion: Opinion) -> Mismatch:

@@ -89,7 +89,7 @@ def fit(
         progress=progress,
     )
     check_pairs(data, validation)
-    state = first_state(params, objective.net.check_params, optimizer, None, stacked=False)
+    state = first_state(learner, params, optimizer, None, stacked=False)
     key = jax.random.key(0) if key is None else arguments.random_key(key)
     strengths = cast(jax.tree.leaves(learner), dtype_of(state.params))
     member = Member(strengths, None, key, shuffle_seed(key))

@@ -70,7 +70,7 @@ def fit_many(
     dtype, rates = jnp.result_type(jnp.float32, *jax.tree.leaves(start)), None
     if learning_rates is not None:
         rates = _one_each("learning_rates", learning_rates, count, dtype)
-    state = first_state(stacked_params, objective.net.check_params, optimizer, rates, stacked=True)
+    state = first_state(learner, stacked_params, optimizer, rates, stacked=True)
     strengths = [
         _one_each("strength", leaf, count, dtype_of(state.params))
         for leaf in jax.tree.leaves(learner)

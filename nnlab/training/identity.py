@@ -76,7 +76,10 @@ class Identity:
             "optimizer": jax.tree.leaves((start.opt_state, start.step)),
         }
         update = programs.update[plan.batch_size]
-        sources = [*programs.gradient.values(), *programs.measure.values()], [update]
+        sources = (
+            [*programs.gradient.values(), *programs.measure.values(), programs.watch],
+            [update],
+        )
         for name, source in zip(_CODE, sources, strict=True):
             code[name], inputs[name] = _portable(source)
         sketched = {name: _sketch(arrays) for name, arrays in inputs.items()}
@@ -128,7 +131,8 @@ class Identity:
             "learning_rates": _digest(member.rate),
             **{name: feed and _rows_digest(feed) for name, feed in self._feeds.items()},
         }
-        plain = {name: saved[name] for name in ("network", "batch_size", "shuffle", "patience")}
+        plain = {name: saved[name] for name in ("batch_size", "shuffle", "patience")}
+        plain["network"] = specs.from_version1(saved["network"])
         return self._other_settings(plain) + [k for k, v in digests.items() if saved[k] != v]
 
     def _other_settings(self, saved: dict[str, Any]) -> list[str]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -75,7 +74,8 @@ class Programs(NamedTuple):
 
     gradient: BySize
     update: BySize
-    measure: BySize
+    measure: BySize  # for the validation data
+    watch: Program  # for the probe
     evaluated: Program | None
 
 
@@ -119,15 +119,17 @@ def make_plan(
 
 
 def first_state(
-    start: Any, check: Callable[[Any], Any], optimizer: Any, rate: jax.Array | None, stacked: bool
+    learner: Learner, start: Any, optimizer: Any, rate: jax.Array | None, stacked: bool
 ) -> State:
-    """A fresh state for check(parameters), or the earlier `State` passed in their place."""
+    """A fresh state for the parameters `start`, or the earlier `State` passed in their place."""
 
     def fresh(params: Any, rate: jax.Array | None) -> State:
-        return step.init_state(params, _at(optimizer, rate))
+        params = step.widened(params)
+        state = step.init_state(learner.at_rest(params), _at(optimizer, rate))
+        return dataclasses.replace(state, params=params)
 
     params = start.params if isinstance(start, State) else start
-    params = (jax.vmap(check) if stacked else check)(params)
+    params = (jax.vmap(learner.checked_params) if stacked else learner.checked_params)(params)
     for path, leaf in jax.tree.leaves_with_path(params):
         if not np.isfinite(np.asarray(leaf)).all():
             name = jax.tree_util.keystr(path)
@@ -156,6 +158,7 @@ def trace_programs(
 ) -> Programs:
     """Trace each piece for each size of batch that the run will meet."""
     rows = Rows(probe)
+    learner.check_batch_size(probe, plan.batch_size)
 
     def of(member: Member) -> Learner:
         return jax.tree.unflatten(jax.tree.structure(learner), member.leaves)
@@ -168,6 +171,9 @@ def trace_programs(
 
     def measure(member: Member, *args: Any) -> Any:
         return of(member).measure(*args)
+
+    def watch(member: Member, *args: Any) -> Any:
+        return of(member).watch(*args)
 
     def evaluated(member: Member, state: State) -> Any:
         return step.evaluated(of(member), state)
@@ -182,18 +188,16 @@ def trace_programs(
     for size in filter(None, (plan.batch_size, plan.rows % plan.batch_size)):
         last = member.key, rows.shapes(size)
         gradients[size] = traced(gradient, member, state, *last)
-        metrics, grads = gradients[size].code.shapes
-        updates[size] = shared or traced(
-            update, member, state, metrics["loss"], grads, *last, open_numbers=True
-        )
+        slope = gradients[size].code.shapes
+        updates[size] = shared or traced(update, member, state, slope, *last, open_numbers=True)
         if not (updates[size].reads_last(len(probe)) or optimizers.takes_examples(state.opt_state)):
             shared = updates[size]
-    measures = for_means(measure, rows, member, state.params)
-    if validation is not None:
-        measures |= for_means(measure, validation, member, state.params)
-    has_iterates = optimizers.has_iterates(state.opt_state)
     return Programs(
-        gradients, updates, measures, traced(evaluated, member, state) if has_iterates else None
+        gradients,
+        updates,
+        {} if validation is None else for_means(measure, validation, member, state.params),
+        traced(watch, member, state.params, rows.shapes(len(rows))),
+        traced(evaluated, member, state) if optimizers.has_iterates(state.opt_state) else None,
     )
 
 

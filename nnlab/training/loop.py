@@ -103,8 +103,8 @@ def start(job: Job, state: State, baseline: float) -> Standing:
 
     The ceiling allows for the baseline too, or any step from a perfect fit would be divergence.
     """
-    measure = job.programs.measure[len(job.probe[0])]
-    first = _for_each(measure, (job.member, state.params), job.probe, stacked=job.plan.stacked)
+    own = job.member, state.params
+    first = _for_each(job.programs.watch, own, job.probe, stacked=job.plan.stacked)
     loss = np.asarray(first["loss"])
     with np.errstate(over="ignore"):
         ceiling = BLOW_UP * np.maximum(abs(loss), max(abs(baseline), 1))
@@ -137,8 +137,8 @@ def advance(now: Standing, feed: Feed, epochs: int) -> Standing:
 
 def _metric_names(job: Job) -> list[str]:
     """The names of an epoch's metrics: the loss first, and the validation's last."""
-    measured = next(iter(job.programs.measure.values())).code.shapes
-    groups = {"": _trained_metrics(job), "val_": {} if job.validation is None else measured}
+    measured: Metrics = next((program.code.shapes for program in job.programs.measure.values()), {})
+    groups = {"": _trained_metrics(job), "val_": measured}
     return [
         prefix + name
         for prefix, names in groups.items()
@@ -183,7 +183,7 @@ def _for_each(program: Program, own: tuple[Any, ...], *shared: Any, stacked: boo
 
 
 def _trained_metrics(job: Job) -> Metrics:
-    return job.programs.gradient[job.plan.batch_size].code.shapes[0]
+    return job.programs.gradient[job.plan.batch_size].code.shapes.metrics
 
 
 def _entering(job: Job, run: Run) -> tuple[Job, Run]:
@@ -220,8 +220,8 @@ def _train(job: Job, data: Rows, run: Run, offset: int, count: int, size: int) -
         if not plan.stacked:
             batch = constrained(batch, plan.mesh, split=True)
         key = noise_key(job.member.key, state)
-        metrics, grads = gradient(job.member, state, key, batch)
-        return update(job.member, state, metrics["loss"], grads, key, batch), metrics
+        slope = gradient(job.member, state, key, batch)
+        return update(job.member, state, slope, key, batch), slope.metrics
 
     batches = _each(job, order, run)
     batches = batches.swapaxes(0, 1) if plan.member_axis == 0 else batches
@@ -254,7 +254,7 @@ def _if_sound(job: Job, run: Run, before: Run) -> Run:
 
     A batch's loss comes before its update, so the probe is what sees the latest one.
     """
-    probe = job.programs.measure[len(job.probe[0])](job.member, run.state.params, job.probe)
+    probe = job.programs.watch(job.member, run.state.params, job.probe)
     running, bounded = before.status == Status.RUNNING.value, probe["loss"] <= run.ceiling
     finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((run.state.params, run.means))]
     sound = functools.reduce(jnp.logical_and, finite, running & bounded)

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import optax
 
 from nnlab._support import arguments
-from nnlab._support.arrays import Params, cast
+from nnlab._support.arrays import Params, cast, replaced
 from nnlab.networks.objective import Method, Objective
 from nnlab.tracing.precision import Precision
 from nnlab.training import optimizers
-from nnlab.training.learner import Batch, Learner, Metrics, Supervised
+from nnlab.training.learner import Batch, Learner, Slope, Supervised
 
 
 @jax.tree_util.register_dataclass
@@ -31,9 +31,14 @@ def init_state(params: Params, optimizer: optax.GradientTransformation) -> State
 
     Parameters narrower than float32 are widened to it, since they would round small steps away.
     """
-    with jax.numpy_dtype_promotion("standard"):
-        params = cast(params, jnp.result_type(jnp.float32, *jax.tree.leaves(params)))
+    params = widened(params)
     return State(params, optimizers.initial_state(optimizer, params), jnp.zeros((), jnp.int32))
+
+
+def widened(params: Any) -> Any:
+    """`params` in one dtype, of float32's width at least."""
+    with jax.numpy_dtype_promotion("standard"):
+        return cast(params, jnp.result_type(jnp.float32, *jax.tree.leaves(params)))
 
 
 def step(
@@ -48,15 +53,16 @@ def step(
 ) -> tuple[State, dict[str, jax.Array]]:
     """Update `state` on one batch. Returns the new state, and the batch's metrics before it.
 
-    Noise derives from `key` and `state.step`, so pass the same key at every step.
+    Noise derives from `key` and `state.step`, so pass the same key at every step. With no key
+    there is no noise, but `BatchNorm` still trains.
     """
     learner = Supervised(objective, method, precision)
     params, x, y = objective.check_inputs(state.params, x, y)
     state = dataclasses.replace(state, params=params)
     if key is not None:
         key = noise_key(arguments.random_key(key), state)
-    metrics, grads = gradient(learner, state, key, (x, y))
-    return update(learner, optimizer, state, metrics["loss"], grads, key, (x, y)), metrics
+    slope = gradient(learner, state, key, (x, y))
+    return update(learner, optimizer, state, slope, key, (x, y)), slope.metrics
 
 
 def noise_key(key: jax.Array, state: State) -> jax.Array:
@@ -64,37 +70,35 @@ def noise_key(key: jax.Array, state: State) -> jax.Array:
     return jax.random.fold_in(key, state.step)
 
 
-def gradient(
-    learner: Learner, state: State, key: jax.Array | None, batch: Batch
-) -> tuple[Metrics, Any]:
-    """The batch's metrics, and the gradient in the form that the optimiser takes."""
-    metrics, grads = learner.gradient(state.params, batch, key)
+def gradient(learner: Learner, state: State, key: jax.Array | None, batch: Batch) -> Slope:
+    """The batch's slope, with the gradient in the form that the optimiser takes."""
+    slope = learner.gradient(state.params, batch, key)
     if optimizers.takes_examples(state.opt_state):
-        grads = learner.example_gradients(state.params, batch, key)
-    return metrics, _without_frozen(learner, grads)
+        slope = slope._replace(grads=learner.example_gradients(state.params, batch, key))
+    return slope._replace(grads=_without_frozen(learner, slope.grads))
 
 
 def update(
     learner: Learner,
     optimizer: Any,
     state: State,
-    loss: jax.Array,
-    grads: Any,
+    slope: Slope,
     key: jax.Array | None,
     batch: Batch,
 ) -> State:
     """The next state. Only an optimiser that tries other points, as L-BFGS does, reads `batch`."""
 
     def elsewhere(params: Any) -> tuple[jax.Array, Any]:
-        metrics, grads = learner.gradient(learner.held(params, state.params), batch, key)
-        return metrics["loss"], _without_frozen(learner, grads)
+        there = learner.gradient(learner.held(params, state.params), batch, key)
+        return there.metrics["loss"], _without_frozen(learner, there.grads)
 
+    seen, loss = learner.at_rest(state.params), slope.metrics["loss"]
     updates, opt_state = optimizers.update(
-        optimizer, state.opt_state, state.params, loss, grads, elsewhere
+        optimizer, state.opt_state, seen, loss, slope.grads, elsewhere
     )
     # Weight decay moves a frozen layer even when its gradient is 0.
     params = learner.held(optax.apply_updates(state.params, updates), state.params)
-    return State(params, opt_state, state.step + 1)
+    return State(replaced(params, slope.buffers), opt_state, state.step + 1)
 
 
 def evaluated(learner: Learner, state: State) -> Any:

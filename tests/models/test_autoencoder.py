@@ -93,7 +93,7 @@ def test_pretraining_a_classifier_trains_the_hidden_layers_only(key, digits):
 
     def unexplained(params):
         """The error left by the best linear map from the top hidden layer back to the input."""
-        top = np.asarray(net.forward(params, x)[0]["sigmoid2"], float)
+        top = np.asarray(net.forward(params, x)["sigmoid2"].output, float)
         return np.linalg.lstsq(top - top.mean(0), x - x.mean(0))[1].sum()
 
     assert max(unexplained(plain), unexplained(noisy)) < 0.9 * unexplained(params)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import released
 import safetensors.numpy
 from support import Gain, assert_same_bits, problem
 
@@ -160,3 +161,9 @@ def test_init_after_load_is_the_same_or_refused(setting, path, key):
             init(key)
     settings = {"optimizer": optax.sgd(0.0), "epochs": 0, "batch_size": 2, "key": key}
     assert_same_bits(nnlab.pretrain(net, params, np.ones((2, 3)), **settings), params)
+
+
+def test_a_format_1_network_is_known_without_the_settings_added_since():
+    saved = nnlab.io.files.read(released.FOLDER / "images.safetensors")[0]["network"]
+    now = nnlab.io.specs.to_json(released.NETWORKS["images"]())
+    assert saved != now == nnlab.io.specs.from_version1(saved)

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from support import assert_close
 
-from nnlab.training import data, host, job, result
+from nnlab.training import data, host, job, learner, result
 
 
 @jax.tree_util.register_static
@@ -27,9 +27,18 @@ class WeightedLine:
         return {"loss": (weights * miss**2).mean(), "worst": abs(miss).max()}
 
     def gradient(self, params, batch, key):
-        return self.measure(params, batch), jax.grad(lambda p: self.measure(p, batch)["loss"])(
-            params
-        )
+        grads = jax.grad(lambda p: self.measure(p, batch)["loss"])(params)
+        return learner.Slope(self.measure(params, batch), grads)
+
+    watch = measure
+
+    def check_batch_size(self, batch, size):
+        pass
+
+    def at_rest(self, params):
+        return params
+
+    checked_params = at_rest
 
     def baseline(self, batch):
         return self.measure((0, 0), batch)
@@ -44,7 +53,7 @@ class WeightedLine:
 def test_a_model_that_is_not_nnlabs_trains_streams_and_resumes(key, tmp_path):
     x, y, weights = rows = tuple(np.random.default_rng(0).random((3, 20)))
     optimizer = optax.sgd(0.5, momentum=0.8)
-    state = job.first_state((0.0, 0.0), lambda params: params, optimizer, None, stacked=False)
+    state = job.first_state(WeightedLine(), (0.0, 0.0), optimizer, None, stacked=False)
     member = job.Member([], None, key, data.shuffle_seed(key))
     for epochs in (5, 150):
         settings = host.Settings(

@@ -1,0 +1,138 @@
+"""Layers that bring their input to unit size, and then apply a learned scale."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from nnlab._support import arguments
+from nnlab._support.arrays import Params, Shape
+from nnlab.layers.base import Layer
+
+
+class _Norm(Layer):
+    epsilon: float
+    biases = ("scale", "bias")
+    starts: ClassVar[Mapping[str, float]] = {"scale": 1.0, "bias": 0.0}
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "epsilon", arguments.positive("epsilon", self.epsilon))
+
+    def init(self, key: jax.Array, in_shape: Shape, dtype: DTypeLike) -> tuple[Params, Shape]:
+        if not in_shape:
+            raise ValueError("it needs an axis of features; for one feature use x[..., None]")
+        starts = {**self.starts, **self.buffers}
+        return {k: jnp.full(in_shape[-1], start, dtype) for k, start in starts.items()}, in_shape
+
+
+def _along(vector: jax.Array, x: jax.Array) -> jax.Array:
+    """`vector` along the last axis of `x`."""
+    return jax.lax.broadcast_to_rank(vector, x.ndim)
+
+
+def _total(x: jax.Array) -> jax.Array:
+    """The sum over all axes but the last."""
+    return x.reshape(-1, x.shape[-1]).sum(0)
+
+
+def _mean(x: jax.Array) -> jax.Array:
+    return x.mean(-1, keepdims=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerNorm(_Norm):
+    """Gives each example mean 0 and variance 1 over the last axis, then scales and shifts it.
+
+    forward     r = 1 / √(var x + ε)     n = (x − mean x) r     y = n ⊙ scale + bias
+    backward    d = δ ⊙ scale            ∂e/∂x = r (d − mean d − n mean(d ⊙ n))
+                ∂e/∂scale = Σ δ ⊙ n      ∂e/∂bias = Σ δ
+    """
+
+    epsilon: float = 1e-5
+    mixes_examples = False
+
+    def forward(self, params: Params, x: jax.Array, key: jax.Array | None) -> tuple[jax.Array, Any]:
+        centred = x - _mean(x)
+        r = jax.lax.rsqrt(_mean(centred * centred) + self.epsilon)
+        n = centred * r
+        return n * _along(params["scale"], x) + _along(params["bias"], x), (n, r)
+
+    def backward(self, params: Params, cache: Any, delta: jax.Array) -> tuple[Params, jax.Array]:
+        (n, r), d = cache, delta * _along(params["scale"], delta)
+        grads = {"scale": _total(delta * n), "bias": _total(delta)}
+        return grads, r * (d - _mean(d) - n * _mean(d * n))
+
+
+@dataclasses.dataclass(frozen=True)
+class RMSNorm(_Norm):
+    """Gives each example a mean square of 1 over the last axis, then scales it.
+
+    forward     r = 1 / √(mean x² + ε)     n = x r     y = n ⊙ scale
+    backward    d = δ ⊙ scale     ∂e/∂x = r (d − n mean(d ⊙ n))     ∂e/∂scale = Σ δ ⊙ n
+    """
+
+    epsilon: float = 1e-5
+    mixes_examples = False
+    starts: ClassVar = {"scale": 1.0}
+
+    def forward(self, params: Params, x: jax.Array, key: jax.Array | None) -> tuple[jax.Array, Any]:
+        r = jax.lax.rsqrt(_mean(x * x) + self.epsilon)
+        return x * r * _along(params["scale"], x), (x * r, r)
+
+    def backward(self, params: Params, cache: Any, delta: jax.Array) -> tuple[Params, jax.Array]:
+        (n, r), d = cache, delta * _along(params["scale"], delta)
+        return {"scale": _total(delta * n)}, r * (d - n * _mean(d * n))
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchNorm(_Norm):
+    """Gives each feature mean 0 and variance 1 over all the other axes, the batch's among them.
+
+        forward     r = 1 / √(var x + ε)     n = (x − mean x) r     y = n ⊙ scale + bias
+        backward    ∂e/∂scale = Σ δ ⊙ n      ∂e/∂bias = Σ δ
+                    ∂e/∂x = r scale (δ − mean δ − n mean(δ ⊙ n))
+
+    That is in training. Each step moves the buffers `mean` and `variance` a share `momentum` of
+    the way to the batch's, as in PyTorch. At inference they stand in for the batch's, and
+    ∂e/∂x = r scale δ. So they do for a batch with one value a feature, which has no variance.
+    """
+
+    momentum: float = 0.1
+    epsilon: float = 1e-5
+    mixes_examples = "in training"
+    buffers: ClassVar = {"mean": 0.0, "variance": 1.0}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "momentum", arguments.number("momentum", self.momentum))
+        if self.momentum > 1:
+            raise ValueError(f"momentum must be from 0 to 1, got {self.momentum}")
+
+    def forward(self, params: Params, x: jax.Array, key: jax.Array | None) -> tuple[jax.Array, Any]:
+        axes, of_batch = tuple(range(x.ndim - 1)), key is not None and x.size > x.shape[-1]
+        mean = x.mean(axes) if of_batch else params["mean"]
+        centred = x - _along(mean, x)
+        variance = (centred * centred).mean(axes) if of_batch else params["variance"]
+        r = jax.lax.rsqrt(variance + self.epsilon)
+        n = centred * _along(r, x)
+        y = n * _along(params["scale"], x) + _along(params["bias"], x)
+        return y, (n, r, (mean, variance) if of_batch else None)
+
+    def backward(self, params: Params, cache: Any, delta: jax.Array) -> tuple[Params, jax.Array]:
+        (n, r, statistics), axes = cache, tuple(range(delta.ndim - 1))
+        grads = {"scale": _total(delta * n), "bias": _total(delta)}
+        if statistics is not None:
+            delta = delta - _along(delta.mean(axes), n) - n * _along((delta * n).mean(axes), n)
+        return grads, _along(r * params["scale"], n) * delta
+
+    def next_buffers(self, params: Params, cache: Any) -> Params:
+        n, _, statistics = cache
+        if statistics is None:
+            return {}
+        (mean, variance), count = statistics, math.prod(n.shape[:-1])
+        batch = {"mean": mean, "variance": variance * (count / (count - 1))}  # without bias
+        return {k: params[k] + self.momentum * (value - params[k]) for k, value in batch.items()}
