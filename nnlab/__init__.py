@@ -28,7 +28,7 @@ from nnlab.layers.convolution import Conv2D
 from nnlab.layers.dense import Dense
 from nnlab.layers.embedding import Embedding, Positions
 from nnlab.layers.initializers import Uniform
-from nnlab.layers.noise import Dropout, GaussianNoise, MaskingNoise, SaltPepperNoise
+from nnlab.layers.noise import Dropout, GaussianNoise, MaskingNoise, SaltPepperNoise, Sample
 from nnlab.layers.normalization import BatchNorm, LayerNorm, RMSNorm
 from nnlab.layers.pooling import AvgPool2D, GlobalAvgPool, MaxPool2D
 from nnlab.layers.recurrent import GRU, LSTM, RNN
@@ -41,6 +41,7 @@ from nnlab.models.autoencoder import (
     encoder,
     reconstruction_error,
 )
+from nnlab.models.clipping import clip_per_example
 from nnlab.models.compose import stack
 from nnlab.models.constraints import keep_zeros, max_norm, proximal_l1, prune, sparsity
 from nnlab.models.mlp import mlp
@@ -49,10 +50,12 @@ from nnlab.models.pretrain import pretrain
 from nnlab.models.storage import load, save
 from nnlab.models.subspaces import ordered_components, principal_angles
 from nnlab.models.transformer import transformer
+from nnlab.networks.activity import GaussianKL, KLSparsity
 from nnlab.networks.losses import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy, SquaredError
 from nnlab.networks.network import Network
-from nnlab.networks.objective import Objective, Trace
+from nnlab.networks.objective import Objective
 from nnlab.networks.penalties import L1, L2, Penalty, WeightElimination
+from nnlab.networks.trace import Trace
 from nnlab.studies.check_layer import check_layer
 from nnlab.studies.cross_check import cross_check
 from nnlab.studies.flow import gradient_flow
@@ -85,9 +88,11 @@ __all__ = [
     "Dropout",
     "Embedding",
     "Flatten",
+    "GaussianKL",
     "GaussianNoise",
     "GlobalAvgPool",
     "GradientCheckError",
+    "KLSparsity",
     "Layer",
     "LayerNorm",
     "LeakyReLU",
@@ -107,6 +112,7 @@ __all__ = [
     "Result",
     "Results",
     "SaltPepperNoise",
+    "Sample",
     "Sequential",
     "SiLU",
     "Sigmoid",
@@ -124,6 +130,7 @@ __all__ = [
     "bench",
     "check_grad",
     "check_layer",
+    "clip_per_example",
     "cross_check",
     "datasets",
     "decode",

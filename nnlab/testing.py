@@ -44,10 +44,16 @@ def assert_layer(layer: Layer, in_shape: Shape, x: Any = None) -> LayerReport:
 
 
 def assert_cross_check(
-    objective: Objective, params: Params, x: Any, y: Any, key: jax.Array | None = None
+    objective: Objective,
+    params: Params,
+    x: Any,
+    y: Any,
+    key: jax.Array | None = None,
+    *,
+    weights: Any = None,
 ) -> CrossReport:
     """Raise AssertionError unless `cross_check` passes."""
-    return _passed(cross_check(objective, params, x, y, key))
+    return _passed(cross_check(objective, params, x, y, key, weights=weights))
 
 
 def _passed(report: _Report) -> _Report:

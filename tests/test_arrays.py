@@ -75,6 +75,6 @@ def test_no_rows_are_refused():
 
 def test_the_device_copy_does_not_alias_the_callers_array():
     x = np.zeros((64, 2), np.float32)
-    on_device, _ = OBJECTIVE.check_data(x, x, jnp.float32)
+    on_device, *_ = OBJECTIVE.check_data(x, x, None, jnp.float32)
     x += 1
     assert not on_device.any()

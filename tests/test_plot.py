@@ -26,7 +26,7 @@ def test_learning_curves(key):
     assert plot.learning_curves(result, ax=given) is given
     _, validation, best = given.lines
     np.testing.assert_allclose(validation.get_ydata(), result.history["val_loss"])
-    assert best.get_xdata()[0] == 5
+    assert best.get_xdata()[0] == result.best_epoch == validation.get_xdata()[-1] == 4
     many = nnlab.fit_many(
         objective, jax.vmap(objective.net.init)(jax.random.split(key, 3)), (x, y), **settings
     )

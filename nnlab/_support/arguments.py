@@ -96,3 +96,15 @@ def not_overridden(cls: type, base: type, methods: Collection[str], instead: str
                 f"{cls.__name__} overrides {base.__name__}.{name}, which training and the two "
                 f"gradients would not all follow. {instead}"
             )
+
+
+def one_each(name: str, value: Any, count: int, dtype: Any) -> jax.Array:
+    """A number of at least 0 for each of `count` members; a lone one stands for all."""
+    array = np.asarray(value)
+    if array.shape not in ((), (count,)):
+        raise ValueError(
+            f"{name} has shape {array.shape}; give one value, or one for each of {count} members"
+        )
+    for each in np.unique(array):
+        number(name, each)
+    return jax.device_put(np.broadcast_to(array, count).astype(dtype))

@@ -1,4 +1,4 @@
-"""Layers that are random in training and pass their input through at inference."""
+"""Layers that are random in training, and not at inference."""
 
 import abc
 import dataclasses
@@ -6,9 +6,10 @@ import math
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from nnlab._support import arguments
-from nnlab._support.arrays import Params
+from nnlab._support.arrays import Params, Shape
 from nnlab.layers.base import Layer
 
 
@@ -100,3 +101,33 @@ class GaussianNoise(Noise):
 
     def draw(self, key: jax.Array, x: jax.Array) -> tuple[float, jax.Array]:
         return 1.0, self.std * jax.random.normal(key, x.shape, jnp.float32).astype(x.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample(Layer):
+    """Draws from N(μ, eᵛ), where the last axis holds the μ and then the v. At inference it gives μ.
+
+    forward     z = μ + n,  with n = exp(v / 2) ε and ε ~ N(0, 1)
+    backward    ∂e/∂μ = δ     ∂e/∂v = ½ δ ⊙ n
+    """
+
+    mixes_examples = False
+
+    def init(self, key: jax.Array, in_shape: Shape, dtype: DTypeLike) -> tuple[Params, Shape]:
+        if not in_shape or in_shape[-1] % 2:
+            raise ValueError("it needs means and then as many log-variances on the last axis")
+        return {}, (*in_shape[:-1], in_shape[-1] // 2)
+
+    def forward(
+        self, params: Params, x: jax.Array, key: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array]:
+        mean, v = jnp.split(x, 2, -1)
+        if key is None:
+            return mean, jnp.zeros_like(mean)
+        noise = jnp.exp(v / 2) * jax.random.normal(key, v.shape, jnp.float32).astype(x.dtype)
+        return mean + noise, noise
+
+    def backward(
+        self, params: Params, cache: jax.Array, delta: jax.Array
+    ) -> tuple[Params, jax.Array]:
+        return {}, jnp.concatenate([delta, 0.5 * delta * cache], -1)

@@ -11,7 +11,7 @@ from nnlab._support.arrays import Params, as_float_rows
 from nnlab.layers.activations import Sigmoid, as_activation
 from nnlab.layers.base import Layer
 from nnlab.layers.dense import Dense
-from nnlab.layers.noise import Noise
+from nnlab.layers.noise import Noise, Sample
 from nnlab.models.compose import Trained, assemble, stack
 from nnlab.networks.layout import Slot
 from nnlab.networks.losses import SigmoidCrossEntropy
@@ -28,6 +28,7 @@ def autoencoder(
     noise: Layer | None = None,
     *,
     code_activation: str | Layer | None = None,
+    variational: bool = False,
 ) -> Network:
     """An encoder through `sizes`, from the input to the code, and its mirror image.
 
@@ -39,6 +40,8 @@ def autoencoder(
         tied: The decoder uses the encoder's weights, transposed.
         noise: A layer that corrupts the input in training, for a denoising autoencoder.
         code_activation: After the code's layer, if not `activation`.
+        variational: The encoder's last dense layer gives means and log-variances, from which
+            `Sample` draws the code. Put `GaussianKL` on that layer, as the objective's `activity`.
 
     >>> autoencoder((64, 32, 8), code_activation="linear").names
     ('dense1', 'tanh1', 'dense2', 'linear1', 'dense3', 'tanh2', 'dense4')
@@ -55,7 +58,12 @@ def autoencoder(
         layers = [layer for width in widths for layer in (Dense(width, bias=bias), hidden)]
         return layers[:-1] + ([] if last is None else [last])
 
-    front = ([] if noise is None else [noise]) + half(sizes[1:], code)
+    if variational and (tied or code_activation is not None):
+        raise ValueError("variational draws the code, so it takes neither tied nor code_activation")
+    inwards = (
+        half([*sizes[1:-1], 2 * sizes[-1]], Sample()) if variational else half(sizes[1:], code)
+    )
+    front = ([] if noise is None else [noise]) + inwards
     back = half(sizes[-2::-1], None if output is None else as_activation("output", output))
     net = Network(front + back, sizes[:1])
     dense = [name for name, slot in net.slots.items() if isinstance(slot.layer, Dense)]

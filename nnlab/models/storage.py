@@ -48,7 +48,7 @@ def unpacked(
         if "pca" in header:
             return PCA(**header["pca"] | {k: arrays[f"pca.{k}"] for k in _PCA_ARRAYS})
         if "network" not in header:
-            raise ValueError("it is a checkpoint of fit_many; resume it with fit_many")
+            raise ValueError("it is a checkpoint of fit_many or of a loss function; resume it")
         net = specs.from_json(header["network"], layers)
         params = files.filled(net.shapes, arrays, "params.", "it")
     except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,9 @@ class Loss(abc.ABC):
     `scores` is the network's output, (N, ...), and `y` is what `targets` returned.
     """
 
+    elementwise: ClassVar[bool] = False
+    """Whether each output has an error of its own, so that weights may mask single outputs."""
+
     @abc.abstractmethod
     def value(self, scores: jax.Array, y: jax.Array) -> jax.Array:
         """e for each example, summed over its outputs: (N,)."""
@@ -49,6 +52,10 @@ class Loss(abc.ABC):
         """A user's targets for outputs of `shape`, checked and on the device."""
         return as_float_rows("y", y, shape, dtype)
 
+    def bounds(self, shape: Shape) -> tuple[float, float]:
+        """The least and the greatest target for outputs of `shape`."""
+        return -np.inf, np.inf
+
 
 def _per_example(array: jax.Array) -> jax.Array:
     return array.reshape(len(array), -1)
@@ -64,7 +71,7 @@ def _probabilities(y: Any, shape: Shape, dtype: DTypeLike) -> jax.Array:
         )
         raise ValueError(
             f"y holds {array[index]} at {place(index, y)}, but a cross-entropy's targets lie in "
-            f"[0, 1]; {remedy}"
+            f"[0, 1]; {remedy}. If it is padding, mask it with weights of 0"
         )
     return as_floats("y", array, dtype, y)
 
@@ -78,6 +85,8 @@ def _nan_outside_unit(y: jax.Array) -> jax.Array:
 class SquaredError(Loss):
     """e = ½ ‖s − y‖²;  δ = s − y."""
 
+    elementwise = True
+
     def value(self, scores: jax.Array, y: jax.Array) -> jax.Array:
         return 0.5 * _per_example((scores - y) ** 2).sum(1)
 
@@ -88,6 +97,8 @@ class SquaredError(Loss):
 @dataclasses.dataclass(frozen=True)
 class SigmoidCrossEntropy(Loss):
     """e = Σ softplus(s) − y s;  δ = sigmoid(s) − y. Takes raw scores, and targets in [0, 1]."""
+
+    elementwise = True
 
     def value(self, scores: jax.Array, y: jax.Array) -> jax.Array:
         # The same e, arranged so that two large terms never cancel.
@@ -107,6 +118,9 @@ class SigmoidCrossEntropy(Loss):
 
     def targets(self, y: Any, shape: Shape, dtype: DTypeLike) -> jax.Array:
         return _probabilities(y, shape, dtype)
+
+    def bounds(self, shape: Shape) -> tuple[float, float]:
+        return 0, 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,11 +169,15 @@ class SoftmaxCrossEntropy(Loss):
             raise ValueError(
                 f"y holds the label {array[index]} at {place(index)}, but the {classes} classes "
                 f"are numbered 0 to {classes - 1}; give the network one output a class, and map "
-                "other labels (such as ±1) with np.unique(y, return_inverse=True)[1]"
+                "other labels (such as ±1) with np.unique(y, return_inverse=True)[1]. If it is "
+                "padding, mask it with weights of 0"
             )
         if is_traced(array) and jnp.issubdtype(array.dtype, jnp.floating):
             array = jnp.where(array == jnp.round(array), array, -1)  # so that it gives NaN below
         return jax.device_put(array.astype(np.int32))
+
+    def bounds(self, shape: Shape) -> tuple[float, float]:
+        return 0, shape[-1] - 1
 
     @staticmethod
     def _rows(scores: jax.Array, y: jax.Array) -> jax.Array:

@@ -204,6 +204,16 @@ class Network:
         own = {slot.name: at_path(params, slot.name) for slot in self.leaves}
         return nested({s.name: {k: own[s.name][k] for k in s.layer.buffers} for s in self.leaves})
 
+    def next_buffers(self, visits: Visits) -> Params:
+        """All the buffers after the training step that made these visits."""
+        moved = {}
+        for slot in (slot for slot in self.leaves if slot.layer.buffers):
+            visit = visits[slot.name]
+            moved[slot.name] = {name: visit.params[name] for name in slot.layer.buffers}
+            if visit.key is not None:
+                moved[slot.name] |= slot.layer.next_buffers(visit.params, visit.cache)
+        return nested(moved)
+
     def check_params(self, params: Params) -> Params:
         """`params` as JAX arrays of one dtype, if they have the layout that `init` gives."""
         params = self.check_layout(params, jnp.asarray)

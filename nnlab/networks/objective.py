@@ -1,93 +1,56 @@
-"""Network + loss + penalty. The one place that divides by N and chooses the method."""
+"""Network + loss + penalties. The one place that chooses the method."""
 
 import contextlib
 import dataclasses
 import functools
-from collections import OrderedDict
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, Self, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, Self, TypeAlias
 
 import jax
 from jax.typing import DTypeLike
 
 from nnlab._support import arguments
-from nnlab._support.arrays import (
-    Params,
-    check_column_order,
-    check_row_order,
-    dtype_of,
-    nested,
-    replaced,
-)
+from nnlab._support.arrays import Params, check_column_order, check_row_order, dtype_of, replaced
 from nnlab.layers.activations import Linear, Sigmoid
 from nnlab.layers.containers import flattened
 from nnlab.layers.noise import Dropout
-from nnlab.networks import per_example, sweep
+from nnlab.networks import activity, examples, per_example, sweep
+from nnlab.networks.examples import Examples, batch_mean, by_example, by_position, weighted
 from nnlab.networks.losses import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy
 from nnlab.networks.network import Network, checked_key
 from nnlab.networks.penalties import Penalty
-from nnlab.networks.sweep import Visits
+from nnlab.networks.sweep import Sources, Visits
+from nnlab.networks.trace import Sweep, Trace
 from nnlab.tracing.programs import run_as_it_is
 
 Method: TypeAlias = Literal["backprop", "autodiff"]
 METHODS: tuple[Method, ...] = ("backprop", "autodiff")
+Key: TypeAlias = jax.Array | None
 
 _SEALED = ("value", "value_and_grad", "trace", "sweep", "penalty_value", "penalised", "_value")
 _INSTEAD = (
-    "Subclass nnlab.Loss for a term on the outputs or nnlab.Penalty for one on the weights, each "
-    "with its derivative"
+    "Subclass nnlab.Loss for a term on the outputs, or nnlab.Penalty for one on the weights or on "
+    "a layer's activity, each with its derivative; or pass fit a plain loss function"
 )
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Trace:
-    """Everything that one forward and one backward sweep compute."""
-
-    value: jax.Array
-    """E: the mean loss plus the penalty."""
-    outputs: OrderedDict[str, jax.Array]
-    """Each layer's output, in the network's order."""
-    deltas: OrderedDict[str, jax.Array]
-    """Each example's ∂e/∂(that layer's output), not divided by N."""
-    input_delta: jax.Array | None
-    """Each example's ∂e/∂x; None for tokens."""
-    grads: Params
-    """∂E/∂params."""
-    inputs: OrderedDict[str, jax.Array]
-    """Each layer's input."""
-
-
-class Sweep(NamedTuple):
-    """A trace with all that each layer saw, which the studies and training read."""
-
-    value: jax.Array
-    visits: Visits
-    grads: Params
-
-    def trace(self) -> Trace:
-        """The part that is arrays alone."""
-
-        def each(field: str) -> OrderedDict[str, jax.Array]:
-            # JAX sorts a plain dict's keys, which would put dense10 before dense2.
-            return OrderedDict((k, getattr(v, field)) for k, v in self.visits.items() if k)
-
-        handed_back = self.visits[""].handed_back
-        return Trace(self.value, each("output"), each("delta"), handed_back, self.grads, each("x"))
 
 
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """E = the mean over examples of `loss`, plus `penalty` (one or a tuple) on the weights.
+    """E = (1/N) Σ wᵢ eᵢ + `penalty` (one or a tuple) on the network's weights.
 
-    It is a pytree whose leaves are the penalties' strengths. In every method, x is
-    (N, *net.input_shape), and a `key` means training: noise, and the batch's own statistics.
+    eᵢ is the example's `loss`, plus for each path in `activity` that penalty (one or a tuple) of
+    the layer's output. The objective is a pytree whose leaves are the penalties' strengths.
+
+    In every method, x is (N, *net.input_shape), and a `key` means training: noise, and the batch's
+    own statistics. The `weights` w are (N,), or (N, T) for a loss at each position; a weight of 0
+    masks its target, which may then be anything.
     """
 
     net: Network
     loss: Loss
     penalty: Penalty | tuple[Penalty, ...] | None = None
+    activity: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False, kw_only=True)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         arguments.not_overridden(cls, Objective, _SEALED, _INSTEAD)
@@ -106,39 +69,51 @@ class Objective:
                 raise ValueError(
                     f"penalty must be one such as nnlab.L2(1e-4), or a tuple; got {penalty!r}"
                 )
+            if not penalty.suits_weights:
+                raise ValueError(
+                    f"{type(penalty).__name__} is a term on a layer's output, not on the weights; "
+                    "pass it as activity={path: term}"
+                )
+        object.__setattr__(self, "activity", activity.checked(self.activity, self.net))
         _check_output(self.net, self.loss)
 
-    def tree_flatten(self) -> tuple[tuple[Any], tuple[Network, Loss]]:
-        return (self.penalty,), (self.net, self.loss)
+    def tree_flatten(self) -> tuple[tuple[Any, Any], tuple[Network, Loss]]:
+        return (self.penalty, self.activity), (self.net, self.loss)
 
     @classmethod
-    def tree_unflatten(cls, specs: tuple[Network, Loss], children: tuple[Any]) -> "Objective":
+    def tree_unflatten(cls, specs: tuple[Network, Loss], children: tuple[Any, Any]) -> "Objective":
         objective = object.__new__(cls)  # JAX passes placeholders, which __init__ would refuse
-        vars(objective).update(net=specs[0], loss=specs[1], penalty=children[0])
+        vars(objective).update(
+            net=specs[0], loss=specs[1], penalty=children[0], activity=children[1]
+        )
         return objective
 
     @property
     def penalties(self) -> tuple[Penalty, ...]:
-        """The penalties, as a tuple of any length."""
+        """The penalties on the weights, as a tuple of any length."""
         if self.penalty is None:
             return ()
         return self.penalty if isinstance(self.penalty, tuple) else (self.penalty,)
 
-    def value(self, params: Params, x: Any, y: Any, key: jax.Array | None = None) -> jax.Array:
+    def value(
+        self, params: Params, x: Any, y: Any, key: Key = None, *, weights: Any = None
+    ) -> jax.Array:
         """E."""
-        params, x, y = self.check_inputs(params, x, y)
-        return self._value(params, self.net.forward(params, x, checked_key(key)), y)
+        params, batch = self.check_inputs(params, x, y, weights)
+        return self._value(params, self.net.forward(params, batch.x, checked_key(key)), batch)
 
     def value_and_grad(
         self,
         params: Params,
         x: Any,
         y: Any,
-        key: jax.Array | None = None,
+        key: Key = None,
         method: Method = "backprop",
+        *,
+        weights: Any = None,
     ) -> tuple[jax.Array, Params]:
         """E and ∂E/∂params, by the hand-written rules ("backprop") or `jax.grad` ("autodiff")."""
-        trace = self.trace(params, x, y, key, method)
+        trace = self.trace(params, x, y, key, method, weights=weights)
         return trace.value, trace.grads
 
     def trace(
@@ -146,58 +121,40 @@ class Objective:
         params: Params,
         x: Any,
         y: Any,
-        key: jax.Array | None = None,
+        key: Key = None,
         method: Method = "backprop",
+        *,
+        weights: Any = None,
     ) -> Trace:
-        """E, its gradient, and each layer's output and δ."""
+        """E, its gradient, and each layer's input, output and δ."""
         arguments.choice("method", method, METHODS)
-        return self.sweep(*self.check_inputs(params, x, y), checked_key(key), method).trace()
+        inputs = self.check_inputs(params, x, y, weights)
+        return self.sweep(*inputs, checked_key(key), method).trace()
 
-    def sweep(
-        self,
-        params: Params,
-        x: jax.Array,
-        y: jax.Array,
-        key: jax.Array | None,
-        method: Method,
-        training: bool = False,
-    ) -> Sweep:
-        """Forward and backward, for what `check_inputs` returned."""
-        both_ways = self._backprop if method == "backprop" else self._autodiff
-        return both_ways(params, x, y, key, training)
-
-    def next_buffers(self, visits: Visits) -> Params:
-        """All the buffers after a training step, laid out as the parameters."""
-        moved = {}
-        for slot in (slot for slot in self.net.leaves if slot.layer.buffers):
-            visit = visits[slot.name]
-            moved[slot.name] = {name: visit.params[name] for name in slot.layer.buffers}
-            if visit.key is not None:
-                moved[slot.name] |= slot.layer.next_buffers(visit.params, visit.cache)
-        return nested(moved)
-
-    def predict(self, params: Params, x: Any, key: jax.Array | None = None) -> jax.Array:
+    def predict(self, params: Params, x: Any, key: Key = None) -> jax.Array:
         """The network's output through the loss's output function: probabilities or values."""
         return self.loss.predict(self.net.apply(params, x, key))
 
     def per_example_grads(
-        self, params: Params, x: Any, y: Any, key: jax.Array | None = None
+        self, params: Params, x: Any, y: Any, key: Key = None, *, weights: Any = None
     ) -> Params:
-        """Each example's ∂e/∂params, on a leading axis, by backprop and without the penalty."""
-        return self._by_example(per_example.gradients, params, x, y, key)
+        """Each example's ∂(w e)/∂params, on a leading axis, by backprop and without the penalty."""
+        return self._of_each(per_example.gradients, self.check_inputs(params, x, y, weights), key)
 
     def per_example_grad_norms(
-        self, params: Params, x: Any, y: Any, key: jax.Array | None = None
+        self, params: Params, x: Any, y: Any, key: Key = None, *, weights: Any = None
     ) -> jax.Array:
         """The norms of `per_example_grads`, (N,). Dense layers never form those gradients."""
-        return self._by_example(per_example.norms, params, x, y, key)
+        return self._of_each(per_example.norms, self.check_inputs(params, x, y, weights), key)
 
-    def check_inputs(self, params: Params, x: Any, y: Any) -> tuple[Params, jax.Array, jax.Array]:
+    def check_inputs(
+        self, params: Params, x: Any, y: Any, weights: Any = None
+    ) -> tuple[Params, Examples]:
         """The parameters and the data as checked JAX arrays in the parameters' dtype."""
         params = self.net.check_params(params)
-        return params, *self.check_data(x, y, dtype_of(params))
+        return params, self.check_data(x, y, weights, dtype_of(params))
 
-    def check_data(self, x: Any, y: Any, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
+    def check_data(self, x: Any, y: Any, weights: Any, dtype: DTypeLike) -> Examples:
         """The data as checked JAX arrays for computing in `dtype`."""
         check_row_order("y", y, x)
         check_column_order("y", y, x)
@@ -205,6 +162,11 @@ class Objective:
         shape = self.net.laid_out(inputs.shape[1:]).out_shape
         if y is x and inputs.shape[1:] == shape and inputs.dtype == dtype:
             y = inputs  # an autoencoder's data needs one device copy, not two
+        if weights is not None:
+            check_row_order("weights", weights, x)
+            positions = shape[0] if len(shape) > 1 - self.loss.elementwise else None
+            weights = examples.checked_weights(weights, len(inputs), positions, dtype)
+            y = examples.without_padding(y, weights, *self.loss.bounds(shape))
         targets = self.loss.targets(y, shape, dtype)
         if len(inputs) != len(targets):
             raise ValueError(
@@ -212,7 +174,36 @@ class Objective:
             )
         if not len(inputs):
             raise ValueError("x and y have no rows; give at least one example")
-        return inputs, targets
+        return Examples(inputs, targets, weights)
+
+    def sweep(
+        self, params: Params, batch: Examples, key: Key, method: Method, training: bool = False
+    ) -> Sweep:
+        """Forward and backward, for what `check_inputs` returned."""
+        both_ways = self._backprop if method == "backprop" else self._autodiff
+        return both_ways(params, batch, key, training)
+
+    def losses(self, scores: jax.Array, batch: Examples) -> jax.Array:
+        """Each example's weighted loss, (N,)."""
+        return by_example(weighted(by_position(self.loss.value, scores, batch), batch.weights))
+
+    def loss_delta(self, scores: jax.Array, batch: Examples) -> jax.Array:
+        """Their δ, by hand."""
+        return weighted(by_position(self.loss.delta, scores, batch), batch.weights)
+
+    def terms(self, visits: Visits, batch: Examples) -> dict[str, jax.Array]:
+        """The parts of each example's w e, (N,): the loss, and each activity term, by name."""
+        return {"data_loss": self.losses(visits[""].output, batch)} | {
+            name: activity.values(term, visits[path].output, batch.weights)
+            for name, path, term in activity.named(self.activity)
+        }
+
+    def sources(self, visits: Visits, batch: Examples) -> Sources:
+        """The δ that those parts put in, by hand: the loss's at the output, "", and the terms'."""
+        return [("", self.loss_delta(visits[""].output, batch))] + [
+            (path, activity.delta(term, visits[path].output, batch.weights))
+            for _, path, term in activity.named(self.activity)
+        ]
 
     def penalty_value(self, params: Params) -> Any:
         """The penalties' part of E."""
@@ -227,48 +218,59 @@ class Objective:
 
         return self.net.map_weights(penalised, grads, params)
 
-    def _by_example(
-        self, read: Callable[..., Any], params: Params, x: Any, y: Any, key: Any
+    def refuse_mixing(self, visits: Visits) -> None:
+        """Where examples mix, none has a gradient of its own."""
+        per_example.refuse_mixing(self.net, visits)
+        for name, _, term in activity.named(self.activity):
+            if term.of_batch_mean:
+                raise ValueError(
+                    f"{name} is a term of the whole batch, so no example has a gradient of its "
+                    "own; use L1 in its place"
+                )
+
+    def each_example(
+        self,
+        read: Callable[..., Any],
+        params: Params,
+        batch: Examples,
+        key: Key,
+        training: bool = False,
     ) -> Any:
-        def run(objective: Objective, *inputs: Any) -> Any:
-            return read(objective.net, objective._backprop(*inputs, False).visits)  # type: ignore[call-arg]
+        """One of `per_example`'s quantities, for checked arrays."""
+        visits = self.net.forward(params, batch.x, key, training)
+        self.refuse_mixing(visits)
+        return read(self.net, visits, self.sources(visits, batch))
 
-        bare = Objective(self.net, self.loss)
-        inputs = *self.check_inputs(params, x, y), checked_key(key)
-        return run_as_it_is(functools.partial(run, bare), *inputs)
+    def _of_each(self, read: Callable[..., Any], inputs: tuple[Params, Examples], key: Any) -> Any:
+        return run_as_it_is(functools.partial(self.each_example, read), *inputs, checked_key(key))
 
-    def _value(self, params: Params, visits: Visits, y: jax.Array) -> jax.Array:
-        return self.loss.value(visits[""].output, y).mean() + self.penalty_value(params)
+    def _value(self, params: Params, visits: Visits, batch: Examples) -> jax.Array:
+        errors = functools.reduce(jax.numpy.add, self.terms(visits, batch).values())
+        return batch_mean(errors) + self.penalty_value(params)
 
-    def _backprop(
-        self, params: Params, x: jax.Array, y: jax.Array, key: jax.Array | None, training: bool
-    ) -> Sweep:
-        root = self.net.laid_out(x.shape[1:])
-        visits = sweep.forward(root, params, x, key, training)
-        visits, sums = sweep.backward(root, visits, self.loss.delta(visits[""].output, y))
-        grads = jax.tree.map(lambda total: total / len(x), self.net.stored(sums))
-        return Sweep(self._value(params, visits, y), visits, self.penalised(grads, params))
+    def _backprop(self, params: Params, batch: Examples, key: Key, training: bool) -> Sweep:
+        visits = self.net.forward(params, batch.x, key, training)
+        visits, sums = sweep.backward(self.net.root, visits, self.sources(visits, batch))
+        grads = jax.tree.map(lambda total: total / len(batch.x), self.net.stored(sums))
+        return Sweep(
+            self._value(params, visits, batch), visits, self.penalised(grads, params), batch
+        )
 
-    def _autodiff(
-        self, params: Params, x: jax.Array, y: jax.Array, key: jax.Array | None, training: bool
-    ) -> Sweep:
-        root, buffers = self.net.laid_out(x.shape[1:]), self.net.buffers(params)
+    def _autodiff(self, params: Params, batch: Examples, key: Key, training: bool) -> Sweep:
+        root, buffers, x = self.net.laid_out(batch.x.shape[1:]), self.net.buffers(params), batch.x
 
-        def value(params: Params, nudges: Any) -> tuple[jax.Array, Any]:
+        def value(params: Params, nudges: Any) -> tuple[jax.Array, Visits]:
             params = replaced(params, buffers)
             visits = sweep.forward(root, params, x, key, training, nudges)
-            return self._value(params, visits, y), sweep.arrays_of(root, visits)
+            return self._value(params, visits, batch), sweep.arrays_of(root, visits)
 
         zeros = sweep.zero_nudges(root, len(x), dtype_of(params))
         (total, visits), (grads, means) = jax.value_and_grad(value, (0, 1), True)(params, zeros)
-        deltas = jax.tree.map(lambda mean: mean * len(x), means)
         for slot in (*root.below(), root):
-            handed_back, delta = deltas[slot.name]
-            own = slot.params_in(params)
-            visits[slot.name] = visits[slot.name]._replace(
-                params=own, delta=delta, handed_back=handed_back
-            )
-        return Sweep(total, visits, grads)
+            handed_back, delta = jax.tree.map(lambda mean: mean * len(x), means[slot.name])
+            filled = {"params": slot.params_in(params), "delta": delta, "handed_back": handed_back}
+            visits[slot.name] = visits[slot.name]._replace(**filled)
+        return Sweep(total, visits, grads, batch)
 
 
 def check_objective(objective: Any) -> None:

@@ -1,8 +1,8 @@
-"""Penalties on weights: a value and its hand-written derivative."""
+"""Penalties on weights or on a layer's output: a value and its hand-written derivative."""
 
 import abc
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,11 @@ class Penalty(abc.ABC):
     """
 
     strength: Any
+
+    suits_weights: ClassVar[bool] = True
+    """False for one that is only a term on a layer's output."""
+    of_batch_mean: ClassVar[bool] = False
+    """As such a term, whether it is given the batch's mean output and not each example's."""
 
     def __post_init__(self) -> None:
         if not is_traced(self.strength):
@@ -53,7 +58,11 @@ class Penalty(abc.ABC):
 
     def value(self, w: jax.Array) -> jax.Array:
         """The penalty on one array of weights."""
-        return (self._strength(w) * self.cost(w)).sum()
+        return self.costs(w).sum()
+
+    def costs(self, w: jax.Array) -> jax.Array:
+        """Each element's part of that."""
+        return self._strength(w) * self.cost(w)
 
     def grad(self, w: jax.Array) -> jax.Array:
         """The hand-written gradient of `value`."""

@@ -1,7 +1,7 @@
 """The one walk through a network: forward, then the δ recursion, with a visit for each layer."""
 
 import collections
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import chex
@@ -29,6 +29,7 @@ class Visit(NamedTuple):
 
 
 Visits: TypeAlias = dict[str, Visit]  # by path, in the order of the outputs; "" is the whole
+Sources: TypeAlias = list[tuple[str, jax.Array]]  # paths, each with a δ that enters at its output
 
 
 class BackwardShapeError(ValueError):
@@ -72,20 +73,16 @@ def forward(
     return visits
 
 
-def backward(
-    root: Slot,
-    visits: Visits,
-    delta: jax.Array,
-    arriving: Callable[[str, jax.Array], jax.Array] = lambda name, delta: delta,
-) -> tuple[Visits, dict[str, Params]]:
-    """The δ recursion, from δ at the output. arriving(path, δ) may add to a layer's δ.
+def backward(root: Slot, visits: Visits, sources: Sources) -> tuple[Visits, dict[str, Params]]:
+    """The δ recursion. The `sources` put δ in: the first at the output, and others on the way.
 
     Returns the visits with their δ, and by path each leaf's gradients, summed over the batch.
     """
     visits, grads = dict(visits), {}
 
     def visit(slot: Slot, delta: jax.Array) -> Any:
-        layer, seen, delta = slot.layer, visits[slot.name], arriving(slot.name, delta)
+        layer, seen = slot.layer, visits[slot.name]
+        delta = sum((more for path, more in sources[1:] if path == slot.name), delta)
         if isinstance(layer, Container):
             handed_back = layer.back(
                 seen.cache, delta, lambda name, _, delta: visit(slot.children[name], delta)
@@ -95,7 +92,7 @@ def backward(
         visits[slot.name] = seen._replace(delta=delta, handed_back=handed_back)
         return handed_back
 
-    visit(root, delta)
+    visit(root, sources[0][1])
     return visits, grads
 
 

@@ -12,13 +12,22 @@ from matplotlib.backend_bases import FigureCanvasBase
 from nnlab.io import files
 from nnlab.io.files import AnyPath
 
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+COLOURS: tuple[str, ...] = (
+    "#0072B2",
+    "#D55E00",
+    "#009E73",
+    "#CC79A7",
+    "#E69F00",
+    "#56B4E9",
+    "#000000",
+)
 """From Okabe and Ito's palette, which colour-blind readers can tell apart."""
+COLOURS += ("#999999", "#7B3294", "#B5BD00")  # three more, for ten classes
 
 
 def styles() -> Iterator[dict[str, Any]]:
     """Colours with markers, so that no series is known by its colour alone."""
-    pairs = zip(itertools.cycle(COLOURS), itertools.cycle("os^DvP<X>*"))
+    pairs = zip(itertools.cycle(COLOURS), itertools.cycle("os^DvP<X>*h"))
     return ({"color": colour, "marker": marker} for colour, marker in pairs)
 
 

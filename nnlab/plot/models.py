@@ -24,9 +24,10 @@ def _scatter(ax: Axes, points: np.ndarray, labels: Any, title: str) -> None:
     labels = np.ravel(labels)
     if len(labels) != len(points):
         raise ValueError(f"there are {len(points)} points but {len(labels)} labels")
+    size = float(np.clip(16_000 / len(points), 8, 44))  # smaller in a crowd
     for label, style in zip(np.unique(labels), styles(), strict=False):
         own = points[labels == label]
-        ax.scatter(own[:, 0], own[:, 1], s=16, linewidths=0, label=literal(label), **style)
+        ax.scatter(own[:, 0], own[:, 1], s=size, linewidths=0, label=literal(label), **style)
     ax.legend(title=title, loc="upper left", bbox_to_anchor=(1, 1))
 
 

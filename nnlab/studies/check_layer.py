@@ -67,20 +67,20 @@ def check_layer(layer: Layer, in_shape: Shape, x: Any = None) -> LayerReport:
 
     found: list[list[RuleCheck]] = []
     with full_precision():
-        for label, batch in points.items():
-            shape = net.laid_out(net.check_x(batch, float).shape[1:]).out_shape
-            delta = away_from_zero(rng, (len(batch), *shape))
-            (wide, inputs, targets), notes = widened(objective, params, batch, delta)
+        for label, given in points.items():
+            shape = net.laid_out(net.check_x(given, float).shape[1:]).out_shape
+            delta = away_from_zero(rng, (len(given), *shape))
+            (wide, batch), notes = widened(objective, params, given, delta)
             for suffix, key in keys.items():
-                if bad := first_not_finite(np.asarray(net.apply(wide, inputs, key))):
+                if bad := first_not_finite(np.asarray(net.apply(wide, batch.x, key))):
                     reason = f"at {label} forward is not finite ({bad}); pass valid inputs as x="
                     row = RuleCheck(slot.name, "output", "layer δ", "inconclusive")
                     return LayerReport([*_worst_of(found), doubted(row, Doubt.NOT_FINITE, reason)])
                 if slot.children:
-                    rows = heard(objective, wide, inputs, targets, key)[0][1:]  # without the loss
+                    rows = heard(objective, wide, batch, key)[0][1:]  # without the loss
                 else:
-                    visit = Visit(slot.params_in(wide), key, np.asarray(inputs), None, None, delta)
-                    rows = check_rule(layer_rule(slot, visit), working_dtype(wide, inputs))
+                    visit = Visit(slot.params_in(wide), key, np.asarray(batch.x), None, None, delta)
+                    rows = check_rule(layer_rule(slot, visit), working_dtype(wide, batch))
                 found.append([_at(row, label + suffix) for row in rows])
     rows = _worst_of(found)
     if LayerReport(rows) and x is None and not slot.takes_tokens:

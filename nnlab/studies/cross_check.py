@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,15 +16,19 @@ from nnlab.gradcheck.probes import away_from_zero
 from nnlab.gradcheck.report import Report
 from nnlab.gradcheck.safeguards import failed, pinned_notes, spoilt, widest
 from nnlab.layers.containers import Container, Sequential
+from nnlab.networks import activity
+from nnlab.networks.examples import Examples
 from nnlab.networks.network import checked_key
-from nnlab.networks.objective import METHODS, Method, Objective, Sweep, check_objective
+from nnlab.networks.objective import METHODS, Key, Method, Objective, check_objective
 from nnlab.networks.sweep import BackwardShapeError, arrays_of
+from nnlab.networks.trace import Sweep
 from nnlab.studies.rules import (
     DELTA,
     Part,
     Rule,
     RuleCheck,
     Voice,
+    activity_rule,
     check_rule,
     join_rule,
     layer_rule,
@@ -35,6 +39,7 @@ from nnlab.tracing.bare import BareProgram
 from nnlab.tracing.precision import full_precision
 
 CHECKED_ROWS = 32  # enough of a data set to cross-check on
+_Inputs: TypeAlias = tuple[Params, Examples]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -89,7 +94,7 @@ class CrossReport(Report):
 
 
 def cross_check(
-    objective: Objective, params: Params, x: Any, y: Any, key: jax.Array | None = None
+    objective: Objective, params: Params, x: Any, y: Any, key: Key = None, *, weights: Any = None
 ) -> CrossReport:
     """Check every gradient and every δ of `objective` on one batch, in float64.
 
@@ -100,42 +105,40 @@ def cross_check(
     check_objective(objective)
     if any(map(is_traced, jax.tree.leaves((objective, params)))):
         raise ValueError("params is traced; call cross_check outside jit, vmap and grad")
-    report = _cross_check(objective, params, x, y, checked_key(key))
+    report = _cross_check(objective, params, (x, y, weights), checked_key(key))
     if report and key is None and objective.net.root.uses_key:
-        return _cross_check(objective, params, x, y, jax.random.key(0))
+        return _cross_check(objective, params, (x, y, weights), jax.random.key(0))
     return report
 
 
-def widened(
-    objective: Objective, params: Params, x: Any, y: Any
-) -> tuple[tuple[Params, Any, Any], list[str]]:
+def widened(objective: Objective, params: Params, *data: Any) -> tuple[_Inputs, list[str]]:
     """The inputs, checked, in float64 if the network runs in it, and else a note of why not.
 
     Call it under `full_precision`.
     """
-    wide = objective.check_inputs(cast(objective.net.check_params(params), np.float64), x, y)
+    wide = objective.check_inputs(cast(objective.net.check_params(params), np.float64), *data)
 
-    def if_it_runs(inputs: tuple[Params, Any, Any]) -> tuple[Params, Any, Any]:
-        jax.eval_shape(lambda params, x: objective.net.scores(params, x), *inputs[:2])
-        return inputs
+    def if_it_runs(params: Params, batch: Examples) -> _Inputs:
+        jax.eval_shape(lambda params, x: objective.net.scores(params, x), params, batch.x)
+        return params, batch
 
-    inputs, refusal = widest(
-        lambda: if_it_runs(wide),
-        lambda: if_it_runs(objective.check_inputs(cast(wide[0], np.float32), x, y)),
+    (params, batch), refusal = widest(
+        lambda: if_it_runs(*wide),
+        lambda: if_it_runs(*objective.check_inputs(cast(wide[0], np.float32), *data)),
     )
-    return inputs, pinned_notes(working_dtype(*inputs[:2]), refusal=refusal)
+    return (params, batch), pinned_notes(working_dtype(params, batch), refusal=refusal)
 
 
-def working_dtype(params: Params, x: Any) -> np.dtype:
+def working_dtype(params: Params, batch: Examples) -> np.dtype:
     """Of checked inputs. Tokens have none, and a network may have no parameters."""
-    return dtype_of(params) if jax.tree.leaves(params) else x.dtype
+    return dtype_of(params) if jax.tree.leaves(params) else batch.x.dtype
 
 
 def swept(
     objective: Objective, inputs: tuple[Any, ...], methods: tuple[Method, ...] = METHODS
 ) -> list[Sweep]:
-    """The sweep of (params, x, y, key) by each method, on the host. It holds no parameters."""
-    root = objective.net.laid_out(inputs[1].shape[1:])
+    """The sweep of (params, batch, key) by each method, on the host. It holds no parameters."""
+    root = objective.net.laid_out(inputs[1].x.shape[1:])
 
     def run(objective: Objective, *inputs: Any) -> list[Sweep]:
         sweeps = (objective.sweep(*inputs, method=method) for method in methods)  # type: ignore[misc]
@@ -148,37 +151,37 @@ def swept(
 
 
 def _cross_check(
-    objective: Objective, params: Params, x: Any, y: Any, key: jax.Array | None
+    objective: Objective, params: Params, data: tuple[Any, ...], key: Key
 ) -> CrossReport:
     given = objective.net.check_params(params)
     dtype = dtype_of(given)
     with full_precision() as callers_x64:
-        wide, notes = widened(objective, params, x, y)
+        wide, notes = widened(objective, params, *data)
         rows, hand = heard(objective, *wide, key)
         if hand is not None and dtype != np.float64 and CrossReport(rows):
             with jax.enable_x64(callers_x64):
-                narrow = swept(objective, (*objective.check_inputs(given, x, y), key))
+                narrow = swept(objective, (*objective.check_inputs(given, *data), key))
             rows = finite_as_given(objective, rows, narrow, f" in {dtype}")
             rows = _with_error_as_given(objective, rows, narrow[0], hand)
             errors = [row.error_as_given for row in rows if np.isfinite(row.error_as_given)]
-            if errors and working_dtype(*wide[:2]) != dtype:
+            if errors and working_dtype(*wide) != dtype:
                 notes.append(f"In {dtype}, as given, backprop is {max(errors):.0e} from float64's.")
         return CrossReport(rows, notes)
 
 
 def heard(
-    objective: Objective, params: Params, x: Any, y: Any, key: jax.Array | None
+    objective: Objective, params: Params, batch: Examples, key: Key
 ) -> tuple[list[RuleCheck], Sweep | None]:
     """Each rule alone and then in the network, and backprop's sweep if it ran."""
     hand: Sweep | None = None
     try:
-        hand, auto = swept(objective, (params, x, y, key))
+        hand, auto = swept(objective, (params, batch, key))
     except BackwardShapeError:  # the rule's own check names it
-        (auto,) = swept(objective, (params, x, y, key), ("autodiff",))
+        (auto,) = swept(objective, (params, batch, key), ("autodiff",))
     if forward := _spoilt_forward(auto, ""):
         return [forward], None
     rule_of = functools.partial(_rule_of, objective, params, auto)
-    rows = list(_each_rule(objective, params, y, auto, rule_of, working_dtype(params, x)))
+    rows = list(_each_rule(objective, params, auto, rule_of, working_dtype(params, batch)))
     if hand is None:
         return rows, None
     return _with_whole_network(objective, rows, hand, auto, rule_of), hand
@@ -198,13 +201,16 @@ def _rule_of(objective: Objective, params: Params, auto: Sweep, name: str, delta
 def _each_rule(
     objective: Objective,
     params: Params,
-    y: Any,
     auto: Sweep,
     rule_of: Callable[[str, Any], Rule],
     dtype: np.dtype,
 ) -> Iterator[RuleCheck]:
     net, rng = objective.net, np.random.default_rng(0)
-    yield from check_rule(loss_rule(objective.loss, auto.visits[""].output, y), dtype)
+    yield from check_rule(loss_rule(objective, auto.visits[""].output, auto.batch), dtype)
+    for name, path, term in activity.named(objective.activity):
+        output = auto.visits[path].output
+        for row in check_rule(activity_rule(name, term, output, auto.batch.weights), dtype):
+            yield dataclasses.replace(row, kink_distance=term.kink_distance(output))
     for slot in reversed(list(net.root.below(parents_first=True))):
         visit = auto.visits[slot.name]
         if isinstance(slot.layer, Sequential) or (slot.takes_tokens and not slot.params):

@@ -13,7 +13,7 @@ from nnlab.gradcheck.report import Table
 from nnlab.layers.activations import Activation
 from nnlab.layers.autodiff import is_by_autodiff, marked
 from nnlab.networks.network import checked_key
-from nnlab.networks.objective import Objective
+from nnlab.networks.objective import Key, Objective
 
 _SATURATED = 0.04  # of the steepest slope: beyond |tanh| = 0.98, or a sigmoid of 0.01 or 0.99
 
@@ -53,14 +53,14 @@ class GradientFlow(Table):
 
 
 def gradient_flow(
-    objective: Objective, params: Params, x: Any, y: Any, key: jax.Array | None = None
+    objective: Objective, params: Params, x: Any, y: Any, key: Key = None, *, weights: Any = None
 ) -> GradientFlow:
     """The size of δ and of the gradient in each layer, and the share of dead or saturated units."""
-    params, x, y = objective.check_inputs(params, x, y)
-    (_, visits, all_grads), rows = objective.sweep(params, x, y, checked_key(key), "backprop"), []
+    params, batch = objective.check_inputs(params, x, y, weights)
+    found, rows = objective.sweep(params, batch, checked_key(key), "backprop"), []
     for name, slot in objective.net.slots.items():
-        visit = visits[name]
-        own = slot.trained_in(at_path(all_grads, name)) if slot.used else {}
+        visit = found.visits[name]
+        own = slot.trained_in(at_path(found.grads, name)) if slot.used else {}
         grads = [_norm(leaf) for leaf in jax.tree.leaves(own)]
         dead = saturated = None
         if isinstance(slot.layer, Activation):
@@ -69,7 +69,7 @@ def gradient_flow(
             steepest = float(abs(slot.layer.derivative(grid, slot.layer.function(grid))).max())
             dead = float((slopes == 0).reshape(-1, slopes.shape[-1]).all(0).mean())
             saturated = float((slopes < _SATURATED * steepest).mean())
-        delta, grad = _norm(visit.delta) / len(x) ** 0.5, _norm(grads) if grads else None
+        delta, grad = _norm(visit.delta) / len(batch.x) ** 0.5, _norm(grads) if grads else None
         rows.append(LayerFlow(name, delta, grad, dead, saturated, is_by_autodiff(slot.layer)))
     return GradientFlow(rows)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from nnlab._support.arrays import Params, Shape
 from nnlab.gradcheck.report import Report, Verdict
-from nnlab.layers.activations import ACTIVATIONS, GELU, Tanh
+from nnlab.layers.activations import ACTIVATIONS, GELU, Sigmoid, Tanh
 from nnlab.layers.attention import Attention
 from nnlab.layers.base import Layer
 from nnlab.layers.containers import Parallel, Residual, Sequential
@@ -18,11 +18,12 @@ from nnlab.layers.convolution import Conv2D
 from nnlab.layers.dense import Dense
 from nnlab.layers.embedding import Embedding, Positions
 from nnlab.layers.initializers import Uniform
-from nnlab.layers.noise import Dropout, GaussianNoise, MaskingNoise, SaltPepperNoise
+from nnlab.layers.noise import Dropout, GaussianNoise, MaskingNoise, SaltPepperNoise, Sample
 from nnlab.layers.normalization import BatchNorm, LayerNorm, RMSNorm
 from nnlab.layers.pooling import AvgPool2D, GlobalAvgPool, MaxPool2D
 from nnlab.layers.recurrent import GRU, LSTM, RNN
 from nnlab.layers.reshape import Flatten
+from nnlab.networks.activity import GaussianKL, KLSparsity
 from nnlab.networks.losses import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy, SquaredError
 from nnlab.networks.network import Network
 from nnlab.networks.objective import Objective
@@ -39,6 +40,7 @@ LAYERS: dict[str, tuple[Layer, Shape]] = {
     "MaskingNoise": (MaskingNoise(0.3), (5,)),
     "GaussianNoise": (GaussianNoise(0.3), (5,)),
     "SaltPepperNoise": (SaltPepperNoise(0.3), (5,)),
+    "Sample": (Sample(), (4,)),
     "Conv2D": (Conv2D(3, (3, 2)), (6, 5, 2)),
     "Conv2D, same, stride 2": (Conv2D(3, 3, stride=2, padding="same"), (6, 5, 9)),
     "MaxPool2D": (MaxPool2D(2), (6, 5, 2)),
@@ -66,6 +68,7 @@ LAYERS: dict[str, tuple[Layer, Shape]] = {
 }
 LOSSES: tuple[Loss, ...] = (SquaredError(), SigmoidCrossEntropy(), SoftmaxCrossEntropy())
 PENALTIES: tuple[Penalty, ...] = (L2(0.1), L1(0.1), WeightElimination(0.1, scale=0.5))
+TERMS: dict[str, Penalty] = {"sigmoid1": KLSparsity(0.1, target=0.2), "dense1": GaussianKL(0.1)}
 
 _FLOAT32_LIMIT = 2e-5  # true float32 gives about 2e-7 here, and TF32 about 5e-4
 
@@ -119,6 +122,14 @@ def _parts() -> Iterator[tuple[str, str, Callable[[], CrossReport]]]:
             "penalty",
             functools.partial(_in_a_network, LOSSES[0], penalty),
         )
+    for path, term in TERMS.items():
+        yield type(term).__name__, "activity", functools.partial(_with_term, path, term)
+
+
+def _with_term(path: str, term: Penalty) -> CrossReport:
+    net, x = Network([Dense(4), Sigmoid()], (5,)), np.random.default_rng(0).standard_normal((5, 5))
+    objective = Objective(net, LOSSES[0], activity={path: term})
+    return cross_check(objective, net.init(jax.random.key(0)), x, x[:, :4])
 
 
 def _problem(loss: Loss, penalty: Penalty | None, width: int) -> tuple[Objective, Params, Any, Any]:

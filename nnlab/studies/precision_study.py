@@ -13,6 +13,8 @@ from nnlab._support.arrays import Params, at_path, cast
 from nnlab.gradcheck.probes import norm, ratio
 from nnlab.gradcheck.report import Table
 from nnlab.layers.autodiff import is_by_autodiff, marked
+from nnlab.networks.examples import Examples
+from nnlab.networks.network import checked_key
 from nnlab.networks.objective import METHODS, Method, Objective
 from nnlab.studies.cross_check import swept, widened
 from nnlab.tracing.precision import (
@@ -71,6 +73,8 @@ def precision_study(
     y: Any,
     key: jax.Array | None = None,
     precisions: Sequence[str] = FORMATS,
+    *,
+    weights: Any = None,
 ) -> PrecisionStudy:
     """The error of each layer's gradient against float64, in each precision, by both methods.
 
@@ -78,15 +82,15 @@ def precision_study(
     tensorfloat32 only the operands of matmuls and convolutions are rounded; a device without that
     format emulates it, and the rows say so.
     """
-    rows = []
+    rows, key = [], checked_key(key)
     with full_precision():
-        (params, x, y), _ = widened(objective, params, x, y)
-        (exact,) = swept(objective, (params, x, y, key), ("autodiff",))
+        (params, batch), _ = widened(objective, params, x, y, weights)
+        (exact,) = swept(objective, (params, batch, key), ("autodiff",))
         for precision in precisions:
             arguments.choice("each of precisions", precision, FORMATS)
             emulated = precision == "tensorfloat32" and not has_tensorfloat32()
             found = {
-                method: _gradient(objective, (params, x, y, key), method, precision, emulated)
+                method: _gradient(objective, (params, batch, key), method, precision, emulated)
                 for method in METHODS
             }
             for slot in (slot for slot in objective.net.leaves if slot.params):
@@ -105,8 +109,9 @@ def _gradient(
 ) -> Params:
     dtype = jnp.float32 if precision == "tensorfloat32" else jnp.dtype(precision)
 
-    def gradient(params: Params, x: jax.Array, y: jax.Array, key: jax.Array | None) -> Params:
-        return objective.value_and_grad(cast(params, dtype), x, y, key, method)[1]
+    def gradient(params: Params, batch: Examples, key: jax.Array | None) -> Params:
+        x, y, weights = batch
+        return objective.value_and_grad(cast(params, dtype), x, y, key, method, weights=weights)[1]
 
     if precision == "tensorfloat32":
         rounded = (

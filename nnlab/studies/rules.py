@@ -35,9 +35,10 @@ from nnlab.gradcheck.safeguards import (
 )
 from nnlab.layers.autodiff import is_by_autodiff, marked
 from nnlab.layers.containers import Container
+from nnlab.networks import activity
+from nnlab.networks.examples import Examples
 from nnlab.networks.layout import Slot
-from nnlab.networks.losses import Loss
-from nnlab.networks.objective import METHODS
+from nnlab.networks.objective import METHODS, Objective
 from nnlab.networks.penalties import Penalty
 from nnlab.networks.sweep import Visit
 from nnlab.tracing.bare import BareProgram
@@ -152,17 +153,33 @@ def join_rule(name: str, container: Container, visit: Visit) -> Rule:
     )
 
 
-def loss_rule(loss: Loss, scores: np.ndarray, y: jax.Array) -> Rule:
-    """The rule of `loss` at `scores`."""
+def loss_rule(objective: Objective, scores: np.ndarray, batch: Examples) -> Rule:
+    """The rule of the objective's loss at `scores`."""
+    batch, heaviest = jax.device_put(batch), 1.0 if batch.weights is None else batch.weights.max()
     return Rule(
         "loss",
-        lambda inputs: loss.value(inputs[DELTA], y),
-        lambda inputs, _: {DELTA: loss.delta(inputs[DELTA], y)},
+        lambda inputs: objective.losses(inputs[DELTA], batch),
+        lambda inputs, _: {DELTA: objective.loss_delta(inputs[DELTA], batch)},
         {DELTA: scores},
         np.ones(len(scores)),
         "loss δ",
         "loss δ",
-        (max(1.0, float(abs(scores).max())), 0.0),
+        (float(heaviest * max(1.0, abs(scores).max())), 0.0),
+    )
+
+
+def activity_rule(name: str, term: Penalty, output: np.ndarray, weights: Any) -> Rule:
+    """The rule of an activity term at a layer's `output`."""
+    weights = jax.device_put(weights)
+    return Rule(
+        name,
+        lambda inputs: activity.values(term, inputs[DELTA], weights),
+        lambda inputs, _: {DELTA: activity.delta(term, inputs[DELTA], weights)},
+        {DELTA: output},
+        np.ones(len(output)),
+        "penalty",
+        "penalty",
+        (0.0, 0.0),
     )
 
 

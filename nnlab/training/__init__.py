@@ -1,6 +1,8 @@
 """Training. Each file uses only those before it, so read them in this order.
 
-learner      all that training asks of a model, and an `Objective`'s answers
+learner      all that training asks of a model
+supervised   an `Objective`'s answers
+plain        a plain loss function's answers
 optimizers   what optax's optimisers need beyond a gradient
 step         one step, as a pure function
 data         rows on the device or streamed, their order, and means over them

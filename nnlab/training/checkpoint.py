@@ -39,7 +39,7 @@ class Checkpoint:
         if is_new and writes_for(plan.mesh) and not now.run.diverged.all():
             own = {"window": plan.window, "stopped_by": stopped_by}
             header = {"checkpoint": identity.header | own}
-            tree = {"run": key_bits(now.run), "history": now.finished()}
+            tree = {"run": key_bits(now.run), "history": now.finished(), "steps": now.every_step()}
             if not plan.stacked and "network" in identity.settings:
                 header["network"], tree["params"] = identity.settings["network"], now.params()
             files.write(
@@ -78,7 +78,8 @@ class Checkpoint:
             )
         run = placed(jax.tree.map(_like, run, fresh.run), plan.mesh, split=plan.stacked)
         history = {name: list(arrays[f"history.{name}"]) for name in fresh.history}
-        saved = Standing(fresh.job, run, history)
+        steps = {name: arrays[f"steps.{name}"] for name in fresh.every_step()}
+        saved = Standing(fresh.job, run, history, (steps,) if steps else ())
         self.position, self.stopped_by = run.position, facts.get("stopped_by")
         if match is Match.EXACT:
             return saved
@@ -97,7 +98,10 @@ class Checkpoint:
         if self._identity.members is None or size is None:
             return arrays
         chosen = np.arange(size) % self._identity.members
-        axes = {name: {"run": 0, "history": 1}.get(name.partition(".")[0]) for name in arrays}
+        axes = {
+            name: {"run": 0, "history": 1, "steps": 1}.get(name.partition(".")[0])
+            for name in arrays
+        }
         return {
             name: array if axes[name] is None else np.asarray(array).take(chosen, axes[name])
             for name, array in arrays.items()
@@ -113,6 +117,8 @@ class Checkpoint:
 def _has_layout(run: Run, arrays: dict[str, np.ndarray]) -> bool:
     own = named_leaves({"run": key_bits(run)})
     stored = {name: array for name, array in arrays.items() if name.startswith("run.")}
+    if "run.means.accuracy" not in own:  # format 1 kept one for an autoencoder of grey pixels too
+        stored.pop("run.means.accuracy", None)
     return {k: (v.shape, v.dtype) for k, v in own.items()} == {
         k: (v.shape, v.dtype) for k, v in stored.items()
     }

@@ -16,11 +16,10 @@ from nnlab._support.arrays import as_array, on_host, row_blocks
 from nnlab._support.devices import constrained, placed, sharding, spans_processes
 from nnlab.tracing.cache import bounded_jit
 from nnlab.tracing.programs import Program, traced
-from nnlab.training.learner import Batch, Learner, Metrics
+from nnlab.training.learner import Batch, Learner, Metrics, settled
 
 BySize: TypeAlias = dict[int, Program]  # one function of a batch, for each number of rows
 
-_MEAN_ROWS = 1024  # measured at once, so that memory does not grow with the data
 _CHECKED_ELEMENTS = 1 << 23  # at once, in data that streams
 _ORDER_STREAM = 0xFFFFFFFF  # folded into the key, where a step's noise folds in the step's number
 
@@ -163,9 +162,9 @@ def _take(data: Rows, rows: jax.Array, *, mesh: Mesh | None) -> Batch:
     return constrained(data.take(rows), mesh, split=False)
 
 
-def for_means(function: Callable[..., Metrics], data: Rows, *args: Any) -> BySize:
-    """function(*args, batch), traced for the batches into which `mean` cuts the data."""
-    sizes = {min(len(data), _MEAN_ROWS), (len(data) - 1) % _MEAN_ROWS + 1}
+def for_means(function: Callable[..., Metrics], data: Rows, block: int, *args: Any) -> BySize:
+    """function(*args, batch), traced for batches of `block` rows and for the last one."""
+    sizes = {min(len(data), block), (len(data) - 1) % block + 1}
     return {size: traced(function, *args, data.shapes(size)) for size in sizes}
 
 
@@ -176,19 +175,22 @@ def mean(measure: BySize, data: Rows, *args: Any) -> Metrics:
         metrics = measure[size](*args, data.take(start + jnp.arange(size, dtype=jnp.int32)))
         return {name: value * (size / len(data)) for name, value in metrics.items()}
 
-    blocks = (len(data) - 1) // _MEAN_ROWS
-    last = share(blocks * _MEAN_ROWS, len(data) - blocks * _MEAN_ROWS)
+    block = max(measure)
+    blocks = (len(data) - 1) // block
+    last = share(blocks * block, len(data) - blocks * block)
     if not blocks:
         return last
-    starts = jnp.arange(blocks, dtype=jnp.int32) * _MEAN_ROWS
-    shares = jax.lax.map(functools.partial(share, size=_MEAN_ROWS), starts)
+    starts = jnp.arange(blocks, dtype=jnp.int32) * block
+    shares = jax.lax.map(functools.partial(share, size=block), starts)
     return {name: last[name] + shares[name].sum() for name in last}
 
 
-def measured(function: Callable[..., Metrics], data: Rows, *args: Any) -> dict[str, float]:
+def measured(
+    function: Callable[..., Metrics], data: Rows, block: int, *args: Any
+) -> dict[str, float]:
     """`mean`, compiled, of function(*args, batch) as it is now."""
-    means = bounded_jit(mean)(for_means(function, data, *args), data, *args)
-    return {name: float(value) for name, value in means.items()}
+    means = bounded_jit(mean)(for_means(function, data, block, *args), data, *args)
+    return {name: float(value) for name, value in settled(jax.device_get(means)).items()}
 
 
 @jax.jit

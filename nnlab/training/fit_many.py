@@ -1,6 +1,7 @@
 """Train a stack of networks in one compiled program."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,26 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnlab._support import arguments
-from nnlab._support.arrays import Params, dtype_of
+from nnlab._support.arrays import dtype_of
 from nnlab._support.devices import spans_processes
 from nnlab.networks.objective import Objective
 from nnlab.tracing.cache import bounded_jit
 from nnlab.training.data import shuffle_seed
-from nnlab.training.fit import check_pairs
+from nnlab.training.fit import learner_for, seeing
 from nnlab.training.host import Settings, train
 from nnlab.training.job import Member, first_state
-from nnlab.training.learner import Supervised
+from nnlab.training.learner import Learner, Recipe
 from nnlab.training.loop import Standing
-from nnlab.training.result import Results, StopReason, stop_reasons
+from nnlab.training.result import Results, StopReason, stop_reasons, whole
 from nnlab.training.step import State
-
-_OF_THE_LEARNER = ("method", "precision")
 
 
 def fit_many(
-    objective: Objective,
-    stacked_params: Params | State,
-    data: tuple[Any, Any],
+    objective: Objective | Callable[..., Any],
+    stacked_params: Any,
+    data: tuple[Any, ...],
     *,
     optimizer: Any,
     epochs: int,
@@ -49,15 +48,20 @@ def fit_many(
             `optax.adam`.
         options: The other arguments of `fit`. `devices` split the members.
     """
+    of_recipe = Recipe.__dataclass_fields__
     for name in options:
         arguments.choice(
-            "each further argument", name, (*_OF_THE_LEARNER, *Settings.__dataclass_fields__)
+            "each further argument", name, (*of_recipe, *Settings.__dataclass_fields__)
         )
-    learner = Supervised(objective, **{k: options.pop(k) for k in _OF_THE_LEARNER if k in options})
+    recipe = Recipe(**{name: options.pop(name) for name in of_recipe if name in options})
     start = stacked_params.params if isinstance(stacked_params, State) else stacked_params
     count = _count_members(start)
-    settings = Settings(epochs=epochs, **options | {"callback": _unpadded(options, count)})
-    check_pairs(data, settings.validation)
+    learner, data, options["validation"] = learner_for(
+        objective, recipe, start, data, options.get("validation"), count
+    )
+    own = functools.partial(_first, count)
+    options["callback"] = seeing(lambda p: learner.whole(own(p)), options.get("callback"), own)
+    settings = Settings(epochs=epochs, **options)
     if spans_processes(settings.mesh):
         raise ValueError(
             "devices must be this process's own for fit_many; pass jax.local_devices()"
@@ -67,43 +71,29 @@ def fit_many(
             "optimizer must be an optimiser such as optax.adam(1e-3), or with learning_rates a "
             "function of the rate, such as optax.adam"
         )
-    dtype, rates = jnp.result_type(jnp.float32, *jax.tree.leaves(start)), None
+    dtype, rates = jnp.result_type(jnp.float32, *jax.tree.leaves(learner.carried(start))), None
     if learning_rates is not None:
-        rates = _one_each("learning_rates", learning_rates, count, dtype)
+        rates = arguments.one_each("learning_rates", learning_rates, count, dtype)
     state = first_state(learner, stacked_params, optimizer, rates, stacked=True)
-    strengths = [
-        _one_each("strength", leaf, count, dtype_of(state.params))
-        for leaf in jax.tree.leaves(learner)
-    ]
-    member = Member(strengths, rates, *_keys_and_seeds(_checked_keys(key, count), count=count))
+    leaves = learner.members_leaves(count, dtype_of(state.params))
+    member = Member(leaves, rates, *_keys_and_seeds(_checked_keys(key, count), count=count))
 
     # Copies of the first members fill the devices evenly, and are left out of the results.
     padded = count + -count % (1 if settings.mesh is None else settings.mesh.size)
     if padded > count:
         member, state = _cycled((member, state), count=padded)
-    outcome = functools.partial(_results, objective, count)
+    outcome = functools.partial(_results, learner, count)
     return train(learner, optimizer, member, state, data, settings, outcome, count)
 
 
-def _count_members(params: Params) -> int:
-    sizes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(params)}
+def _count_members(params: Any) -> int:
+    sizes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(params) if hasattr(leaf, "shape")}
     if len(sizes) != 1 or sizes <= {(), (0,)}:
         raise ValueError(
             "stacked_params must be arrays with one leading axis of members, as from "
             "jax.vmap(net.init)(jax.random.split(key, members))"
         )
     return sizes.pop()[0]
-
-
-def _one_each(name: str, value: Any, count: int, dtype: Any) -> jax.Array:
-    array = np.asarray(value)
-    if array.shape not in ((), (count,)):
-        raise ValueError(
-            f"{name} has shape {array.shape}; give one value, or one for each of {count} members"
-        )
-    for each in np.unique(array):
-        arguments.number(name, each)
-    return jax.device_put(np.broadcast_to(array, count).astype(dtype))
 
 
 def _checked_keys(key: Any, count: int) -> jax.Array:
@@ -136,22 +126,13 @@ def _first(count: int, tree: Any) -> Any:
     return jax.tree.map(first, tree)
 
 
-def _unpadded(options: dict[str, Any], count: int) -> Any:
-    if not callable(callback := options.get("callback")):
-        return callback
-    return functools.wraps(callback)(lambda epoch, *rest: callback(epoch, *_first(count, rest)))
-
-
-def _results(objective: Objective, count: int, now: Standing, reason: StopReason) -> Results:
+def _results(learner: Learner, count: int, now: Standing, reason: StopReason) -> Results:
     run, member = now.run, now.job.member
     swept = {} if member.rate is None else {"learning_rate": np.asarray(member.rate)}
-    for i, (penalty, strengths) in enumerate(zip(objective.penalties, member.leaves, strict=True)):
-        name = type(penalty).__name__.lower()
-        swept[f"{name}_{i}" if name in swept else name] = np.asarray(strengths)
+    swept |= {k: np.asarray(leaf) for k, leaf in zip(learner.swept(), member.leaves, strict=False)}
     best = np.full(run.epoch.shape, -1) if run.best is None else np.asarray(run.best.epoch)
     by_member = {
-        "params": now.params(),
-        "state": run.state,
+        "step_history": {name: values.T for name, values in now.every_step().items()},
         "history": {name: values.T for name, values in now.finished().items()},
         "stop_reason": np.array(stop_reasons(now, reason)),
         "best_epoch": best,
@@ -159,4 +140,5 @@ def _results(objective: Objective, count: int, now: Standing, reason: StopReason
         "keys": member.key,
         "swept": swept,
     }
-    return Results(**_first(count, by_member), returns_best=bool(now.job.patience))
+    trained = whole(learner, *_first(count, (now.params(), run.state)))
+    return Results(*trained, **_first(count, by_member), returns_best=bool(now.job.patience))

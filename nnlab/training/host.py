@@ -40,6 +40,7 @@ class Settings:
     validation: tuple[Any, ...] | None = None
     patience: int | None = None
     shuffle: bool = True
+    every_step: bool = False
     devices: Sequence[Any] | None = None
     stream: bool | None = None
     callback: Callback | None = None
@@ -151,8 +152,10 @@ def _prepared(
         feed = Streamed(data, learner, dtype, mesh)
     else:
         feed = Resident("data", data, learner, dtype, mesh)
-    shares = (measured(learner.baseline, rows)["loss"] * len(rows) for rows in feed.blocks())
-    baseline = sum(shares) / len(feed)
+    baseline = 0.0
+    for rows in feed.blocks():
+        means = measured(learner.baseline, rows, learner.rows_at_once(rows.arrays))
+        baseline += means["loss"] * len(rows) / len(feed)
     validation = None
     if settings.validation is not None:
         validation = Resident("validation", settings.validation, learner, dtype, mesh)
@@ -167,6 +170,7 @@ def _prepared(
         members,
         settings.batch_size,
         settings.shuffle,
+        settings.every_step,
     )
     programs = trace_programs(learner, optimizer, plan, member, state, probe, held_out)
     member, state = placed((member, state), mesh, split=plan.stacked)

@@ -65,6 +65,7 @@ class Identity:
             "batch_size": plan.batch_size,
             "shuffle": plan.shuffle,
             "patience": int(job.patience) or None,
+            "every_step": plan.every_step,
         }
         code: dict[str, str] = {}
         inputs: dict[str, Iterable[Any]] = {
@@ -123,6 +124,8 @@ class Identity:
 
         Its digest of the parameters is passed over, since it fails on another processor.
         """
+        if "network" not in self.settings:
+            return ["objective"]
         member, penalties = self._member, self.settings["penalty"]
         digests = {
             "loss": self.settings["loss"]["class"],
@@ -132,6 +135,7 @@ class Identity:
             **{name: feed and _rows_digest(feed) for name, feed in self._feeds.items()},
         }
         plain = {name: saved[name] for name in ("batch_size", "shuffle", "patience")}
+        plain |= {"metrics": [], "augment": False, "activity": {}, "every_step": False}
         plain["network"] = specs.from_version1(saved["network"])
         return self._other_settings(plain) + [k for k, v in digests.items() if saved[k] != v]
 
@@ -213,7 +217,7 @@ def _digest(tree: Any) -> str:
 
 
 def _rows_digest(feed: Feed) -> str:
-    digests = hashlib.sha256(), hashlib.sha256()
+    digests = [hashlib.sha256() for _ in feed.take(np.zeros(1, int))]
     for batch in _blocks(feed):
         for digest, array in zip(digests, batch, strict=True):
             digest.update(np.asarray(array).tobytes())

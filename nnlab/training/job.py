@@ -41,6 +41,8 @@ class Plan:
     """Where the loop keeps a stack's members: None for a single run, else 0 or -1."""
     window: int
     epochs_at_once: int
+    every_step: bool = False
+    """Whether each step's metrics are kept."""
 
     @property
     def stacked(self) -> bool:
@@ -98,6 +100,7 @@ def make_plan(
     members: int | None,
     batch_size: int | None,
     shuffle: bool,
+    every_step: bool,
 ) -> Plan:
     """Size the scans from an estimate of the work in a step."""
     rows, streamed = len(feed), isinstance(feed, Streamed)
@@ -115,6 +118,7 @@ def make_plan(
         member_axis=None if members is None else -1 if work * batch_size <= _TINY else 0,
         window=window,
         epochs_at_once=1 if streamed else max(1, min(_MAX_EPOCHS, window // epoch_steps)),
+        every_step=bool(every_step),
     )
 
 
@@ -128,7 +132,7 @@ def first_state(
         state = step.init_state(learner.at_rest(params), _at(optimizer, rate))
         return dataclasses.replace(state, params=params)
 
-    params = start.params if isinstance(start, State) else start
+    params = learner.carried(start.params if isinstance(start, State) else start)
     params = (jax.vmap(learner.checked_params) if stacked else learner.checked_params)(params)
     for path, leaf in jax.tree.leaves_with_path(params):
         if not np.isfinite(np.asarray(leaf)).all():
@@ -192,10 +196,14 @@ def trace_programs(
         updates[size] = shared or traced(update, member, state, slope, *last, open_numbers=True)
         if not (updates[size].reads_last(len(probe)) or optimizers.takes_examples(state.opt_state)):
             shared = updates[size]
+    measures: BySize = {}
+    if validation is not None:
+        block = learner.rows_at_once(validation.arrays, plan.batch_size)
+        measures = for_means(measure, validation, block, member, state.params)
     return Programs(
         gradients,
         updates,
-        {} if validation is None else for_means(measure, validation, member, state.params),
+        measures,
         traced(watch, member, state.params, rows.shapes(len(rows))),
         traced(evaluated, member, state) if optimizers.has_iterates(state.opt_state) else None,
     )

@@ -1,24 +1,32 @@
-"""All that training asks of a model, and an `Objective`'s answers."""
+"""All that training asks of a model, and the part that every kind of model answers alike."""
 
+import abc
 import dataclasses
-import math
-from typing import Any, NamedTuple, Protocol, TypeAlias
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nnlab._support import arguments
-from nnlab._support.arrays import at_path, nested, replaced
+from nnlab._support.arrays import dtype_of
 from nnlab.gradcheck.report import Report
-from nnlab.io import specs
-from nnlab.networks import per_example
-from nnlab.networks.objective import METHODS, Method, Objective, Sweep, check_objective
-from nnlab.studies.cross_check import cross_check
+from nnlab.networks.examples import batch_mean, weighted, weights_for
+from nnlab.networks.objective import METHODS, Key, Method
+from nnlab.networks.trace import Trace
 from nnlab.tracing.precision import PRECISIONS, Precision, at_precision
 
 Batch: TypeAlias = tuple[jax.Array, ...]  # arrays with the same rows
 Metrics: TypeAlias = dict[str, jax.Array]  # means over a batch, "loss" among them
+Rule: TypeAlias = Callable[..., tuple[jax.Array, Any]]
+Metric: TypeAlias = Callable[[Any, Trace], Any]
+Augment: TypeAlias = Callable[[Batch, jax.Array], Any]
+
+MOST_ROWS = 1024  # measured at once
+OVER = " over"  # ends the name of the mean weight by which another metric is yet to be divided
+_AUGMENTING = 0xFFFFFFFE  # folded into a step's key, which layers split from 0 up
 
 
 class Slope(NamedTuple):
@@ -31,153 +39,209 @@ class Slope(NamedTuple):
     """The new values of the parameters that are set and not stepped, as a part of their tree."""
 
 
-class Learner(Protocol):
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class Recipe:
+    """The arguments of `fit` that shape a step."""
+
+    method: Method | Rule = "backprop"
+    precision: Precision = "float32"
+    metrics: Mapping[str, Metric] | None = None
+    augment: Augment | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.method):
+            arguments.choice("method, if not a function,", self.method, METHODS)
+        arguments.choice("precision", self.precision, PRECISIONS)
+        if self.augment is not None and not callable(self.augment):
+            raise ValueError(f"augment must be a function of (batch, key), got {self.augment!r}")
+        metrics = self.metrics or {}
+        if not isinstance(metrics, Mapping) or not all(map(callable, metrics.values())):
+            raise ValueError(
+                f"metrics must be a dict of functions of (params, trace), got {self.metrics!r}"
+            )
+        for name in metrics:
+            if not isinstance(name, str) or name.startswith("val_") or name.endswith(OVER):
+                raise ValueError(f"metrics has the name {name!r}, which history cannot tell apart")
+
+
+class Learner(abc.ABC):
     """A model with its loss. It is a pytree, whose leaves may differ between a stack's members."""
 
+    recipe: Recipe
+
     @property
+    @abc.abstractmethod
     def work(self) -> int:
         """Roughly, the multiply-adds of a forward pass on one example."""
 
-    def checked_params(self, params: Any) -> Any:
-        """A user's parameters, as arrays. Raises ValueError for bad ones."""
-
+    @abc.abstractmethod
     def checked(self, data: Any, dtype: DTypeLike) -> Batch:
         """A user's tuple of arrays, on the device. Raises ValueError for bad data."""
 
-    def check_batch_size(self, batch: Batch, size: int) -> None:
-        """Raise ValueError if steps on so many rows like these would mean nothing."""
+    @abc.abstractmethod
+    def traced(self, params: Any, batch: Batch, key: Key, training: bool) -> tuple[Trace, Slope]:
+        """A step's trace and slope. At inference, the metrics leave out the penalty."""
 
-    def gradient(self, params: Any, batch: Batch, key: jax.Array | None) -> Slope:
-        """What one training step learns from the batch."""
+    @abc.abstractmethod
+    def forward(self, params: Any, batch: Batch, training: bool) -> Metrics:
+        """The metrics that need no gradient, with no noise and no penalty."""
 
-    def example_gradients(self, params: Any, batch: Batch, key: jax.Array | None) -> Any:
-        """One gradient an example, whose mean is `gradient`'s. Few optimisers ask for it."""
+    @abc.abstractmethod
+    def each_gradient(self, params: Any, batch: Batch, key: Key) -> Any:
+        """One gradient an example, whose mean is the batch's. Few optimisers ask for it."""
 
-    def measure(self, params: Any, batch: Batch) -> Metrics:
-        """The metrics at inference."""
-
-    def watch(self, params: Any, batch: Batch) -> Metrics:
-        """The "loss" by which divergence is told: without noise, and without stale buffers."""
-
-    def baseline(self, batch: Batch) -> Metrics:
-        """The "loss" of a model that knows nothing: the scale that the data sets."""
-
-    def held(self, tree: Any, instead: Any) -> Any:
-        """`tree`, laid out as the parameters, with `instead`'s leaves where no gradient acts."""
-
-    def at_rest(self, params: Any) -> Any:
-        """`params` as the optimiser sees them, with buffers that never move."""
-
+    @abc.abstractmethod
     def check(self, params: Any, batch: Batch, key: jax.Array) -> Report:
         """A verdict on the gradient."""
 
-    def settings(self) -> dict[str, Any]:
-        """By name and in JSON's types, what sets this learner apart, other than its leaves."""
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Supervised:
-    """An objective as a `Learner` from (x, y) pairs."""
-
-    objective: Objective
-    method: Method = dataclasses.field(default="backprop", metadata={"static": True})
-    precision: Precision = dataclasses.field(default="float32", metadata={"static": True})
-
-    def __post_init__(self) -> None:
-        check_objective(self.objective)
-        arguments.choice("method", self.method, METHODS)
-        arguments.choice("precision", self.precision, PRECISIONS)
-
-    @property
-    def work(self) -> int:
-        leaves = (slot for slot in self.objective.net.slots.values() if not slot.children)
-        return sum(slot.products + math.prod(slot.out_shape) for slot in leaves)
+    def carried(self, model: Any) -> Any:
+        """The part of what a user calls the parameters that training carries."""
+        return model
 
     def checked_params(self, params: Any) -> Any:
-        return self.objective.net.check_params(params)
+        """That part as arrays. Raises ValueError for bad ones."""
+        return params
 
-    def checked(self, data: Any, dtype: DTypeLike) -> Batch:
-        x, y = data
-        return self.objective.check_data(x, y, dtype)
+    def whole(self, params: Any) -> Any:
+        """The inverse of `carried`."""
+        return params
 
-    def check_batch_size(self, batch: Batch, size: int) -> None:
-        for slot in self.objective.net.slots.values():
-            alone = size * math.prod(slot.in_shape[:-1]) == 1
-            if alone and slot.layer.mixes_examples == "in training" and not slot.frozen:
-                raise ValueError(
-                    f"{slot.name} learns from the spread within a batch, and one row has none; "
-                    "raise batch_size, or use LayerNorm"
-                )
+    def members_leaves(self, count: int | None, dtype: DTypeLike) -> list[Any]:
+        """Its leaves as arrays, for one run or for each of `count`."""
+        return jax.tree.leaves(self)
 
-    def gradient(self, params: Any, batch: Batch, key: jax.Array | None) -> Slope:
-        def slope(params: Any, *batch: jax.Array) -> Slope:
-            found = self._sweep(params, batch, key, self.method)
-            metrics = self._metrics(found.value, found.visits[""].output, batch)
-            return Slope(metrics, found.grads, self.objective.next_buffers(found.visits))
+    def swept(self) -> list[str]:
+        """The names of those leaves that are worth a place in a table of results."""
+        return []
 
-        return at_precision(slope, self.precision)(params, *batch)
+    def rows_at_once(self, data: Batch, batch_size: int | None = None) -> int:
+        """How many to measure together, so that memory does not grow with the data."""
+        return min(MOST_ROWS, batch_size or MOST_ROWS)
 
-    def example_gradients(self, params: Any, batch: Batch, key: jax.Array | None) -> Any:
-        objective, net, (x, y) = self.objective, self.objective.net, batch
-
-        def by_hand(params: Any) -> Any:
-            grads = per_example.gradients(net, self._sweep(params, batch, key, "backprop").visits)
-            return jax.vmap(objective.penalised, (0, None))(grads, params)
-
-        def values(params: Any) -> jax.Array:
-            visits = net.forward(params, x, key, training=True)
-            per_example.refuse_mixing(net, visits)
-            return objective.loss.value(visits[""].output, y) + objective.penalty_value(params)
-
-        gradients = by_hand if self.method == "backprop" else jax.jacrev(values)
-        return at_precision(gradients, self.precision)(params)
-
-    def measure(self, params: Any, batch: Batch, training: bool = False) -> Metrics:
-        (x, y), net = batch, self.objective.net
-        scores = at_precision(net.forward, "float32")(params, x, None, training)[""].output
-        return self._metrics(self.objective.loss.value(scores, y).mean(), scores, batch)
-
-    def watch(self, params: Any, batch: Batch) -> Metrics:
-        return self.measure(params, batch, training=True)
+    def check_batch_size(self, batch: Batch, size: int) -> None:  # noqa: B027
+        """Raise ValueError if steps on so many rows like these would mean nothing."""
 
     def baseline(self, batch: Batch) -> Metrics:
-        (x, y), net = batch, self.objective.net
-        floats = (a.dtype for a in batch if jnp.issubdtype(a.dtype, jnp.floating))
-        zeros = jnp.zeros((len(x), *net.laid_out(x.shape[1:]).out_shape), next(floats, float))
-        return {"loss": self.objective.loss.value(zeros, y).mean()}
+        """The "loss" of a model that knows nothing: the scale that the data sets."""
+        return {"loss": jnp.zeros(())}
 
     def held(self, tree: Any, instead: Any) -> Any:
-        net = self.objective.net
-        frozen = nested({s.name: at_path(instead, s.name) for s in net.leaves if s.frozen})
-        return replaced(replaced(tree, frozen), net.buffers(instead))
+        """`tree`, laid out as the parameters, with `instead`'s leaves where no gradient acts."""
+        return tree
 
     def at_rest(self, params: Any) -> Any:
-        leaves = self.objective.net.leaves
-        starts = nested({slot.name: dict(slot.layer.buffers) for slot in leaves})
-        return replaced(
-            params, jax.tree.map(jnp.full_like, self.objective.net.buffers(params), starts)
-        )
-
-    def check(self, params: Any, batch: Batch, key: jax.Array) -> Report:
-        x, y = batch
-        return cross_check(self.objective, params, x, y, key)
+        """`params` as the optimiser sees them, with buffers that never move."""
+        return params
 
     def settings(self) -> dict[str, Any]:
+        """By name and in JSON's types, what sets this learner apart, other than its leaves."""
+        recipe = self.recipe
         return {
-            "network": specs.to_json(self.objective.net),
-            "loss": specs.described(self.objective.loss),
-            "penalty": [specs.described(p, but="strength") for p in self.objective.penalties],
-            "method": self.method,
-            "precision": self.precision,
+            "method": "a function" if callable(recipe.method) else recipe.method,
+            "precision": recipe.precision,
+            "metrics": sorted(recipe.metrics or {}),
+            "augment": recipe.augment is not None,
         }
 
-    def _sweep(self, params: Any, batch: Batch, key: jax.Array | None, method: Method) -> Sweep:
-        x, y = batch
-        return self.objective.sweep(params, x, y, key, method, training=True)
+    def gradient(self, params: Any, batch: Batch, key: Key) -> Slope:
+        """What one training step learns from the batch."""
 
-    def _metrics(self, loss: jax.Array, scores: jax.Array, batch: Batch) -> Metrics:
-        right = self.objective.loss.accuracy(scores, batch[1])
-        if right is None:
-            return {"loss": loss}
-        return {"loss": loss, "accuracy": right.astype(scores.dtype).mean()}
+        def slope(params: Any, batch: Batch) -> Slope:
+            trace, slope = self.traced(params, batch, key, training=True)
+            return slope._replace(metrics=self._with_own(slope.metrics, params, trace))
+
+        return at_precision(slope, self.recipe.precision)(
+            params, self._augmented(params, batch, key)
+        )
+
+    def example_gradients(self, params: Any, batch: Batch, key: Key) -> Any:
+        """`each_gradient`, on the batch that `gradient` sees."""
+        if callable(self.recipe.method):
+            raise ValueError("dpsgd needs one gradient an example, and a rule as method gives one")
+        gradients = at_precision(self.each_gradient, self.recipe.precision)
+        return gradients(params, self._augmented(params, batch, key), key)
+
+    def measure(self, params: Any, batch: Batch) -> Metrics:
+        """The metrics at inference."""
+        with jax.default_matmul_precision("highest"):
+            if not self.recipe.metrics:
+                return self.forward(params, batch, training=False)
+            trace, slope = self.traced(params, batch, None, training=False)
+            return self._with_own(slope.metrics, params, trace)
+
+    def watch(self, params: Any, batch: Batch) -> Metrics:
+        """The "loss" by which divergence is told: without noise, and without stale buffers."""
+        with jax.default_matmul_precision("highest"):
+            return {"loss": self.forward(params, batch, training=True)["loss"]}
+
+    def _augmented(self, params: Any, batch: Batch, key: Any) -> Batch:
+        if self.recipe.augment is None:
+            return batch
+        found = self.recipe.augment(batch, jax.random.fold_in(key, jnp.uint32(_AUGMENTING)))
+        if not isinstance(found, tuple | list) or len(found) != len(batch):
+            raise ValueError(f"augment must return the batch whole, a tuple of {len(batch)} arrays")
+        try:
+            return self.checked(found, dtype_of(params))
+        except ValueError as error:
+            raise ValueError(f"what augment returned: {error}") from None
+
+    def _with_own(self, metrics: Metrics, params: Any, trace: Trace) -> Metrics:
+        for name, metric in (self.recipe.metrics or {}).items():
+            if name in metrics:
+                raise ValueError(f"metrics has the name {name!r}, which history has already")
+            found = jnp.asarray(metric(self.whole(params), trace), metrics["loss"].dtype)
+            if found.ndim and found.shape[0] != len(trace.x):
+                raise ValueError(
+                    f"metrics[{name!r}] returned shape {found.shape}; return one number, or one "
+                    "for each example or position"
+                )
+            metrics = metrics | averaged(name, found, trace.weights)
+        return metrics
+
+
+def averaged(name: str, values: jax.Array, weights: jax.Array | None) -> Metrics:
+    """A metric of each example or position as means, from which `settled` makes Σ w v / Σ w."""
+    if weights is None or not values.ndim:
+        return {name: values.mean()}
+    weights = weights_for(values.shape, weights)
+    parts = {name: values, name + OVER: jnp.ones_like(values)}
+    return {k: batch_mean(weighted(part, weights)) for k, part in parts.items()}
+
+
+def settled(means: Metrics) -> Metrics:
+    """Means over any rows as users see them. With no weight at all, a weighted one is NaN."""
+    shown = (name for name in means if not name.endswith(OVER))
+    return {k: means[k] / means[k + OVER] if k + OVER in means else means[k] for k in shown}
+
+
+def called(name: str, function: Callable[..., Any], *args: Any, weights: Any) -> Any:
+    """function(*args), with `weights=` if there are any, which it must then take."""
+    if weights is None:
+        return function(*args)
+    try:
+        inspect.signature(function).bind(*args, weights=weights)
+    except TypeError:
+        raise ValueError(f"the data has weights, so {name} must take weights= too") from None
+    return function(*args, weights=weights)
+
+
+def by_rule(rule: Rule, *args: Any, weights: Any, like: Any) -> tuple[jax.Array, Any]:
+    """The value and the gradient that a user's rule gives, checked against the arrays `like`."""
+    found = called("method", rule, *args, weights=weights)
+    tree: Any = jax.tree.structure(like)
+    flat = jax.tree.leaves(like)
+    try:
+        value, grads = found
+        pairs = zip(tree.flatten_up_to(grads), flat, strict=True)
+        grads = [jnp.asarray(grad, leaf.dtype) for grad, leaf in pairs]
+        is_sound = jnp.ndim(value) == 0 and [g.shape for g in grads] == [p.shape for p in flat]
+    except (TypeError, ValueError):
+        is_sound = False
+    if not is_sound:
+        shapes = jax.tree.map(lambda leaf: getattr(leaf, "shape", leaf), (found, like))
+        raise ValueError(
+            f"method returned {shapes[0]}, but must return one value and gradients shaped as the "
+            f"parameters, {shapes[1]}"
+        )
+    return jnp.asarray(value, dtype_of(like)), tree.unflatten(grads)

@@ -20,7 +20,7 @@ from nnlab.tracing.members import for_members, moved
 from nnlab.tracing.programs import Program
 from nnlab.training.data import Feed, Rows, mean, shuffled
 from nnlab.training.job import Job, Member
-from nnlab.training.learner import Metrics
+from nnlab.training.learner import OVER, Metrics, settled
 from nnlab.training.step import State, noise_key
 
 History: TypeAlias = dict[str, Any]  # by name, one entry an epoch
@@ -77,6 +77,22 @@ class Standing(NamedTuple):
     job: Job
     run: Run
     history: History
+    steps: tuple[History, ...] = ()
+    """If the plan keeps them, each step's metrics, as (steps, members...) for each call."""
+
+    def every_step(self) -> dict[str, np.ndarray]:
+        """Those end to end, with NaN for a member that had stopped."""
+        shape = self.run.epoch.shape
+        taken = (
+            np.asarray(self.run.epoch) * self.job.plan.steps
+            + np.asarray(self.run.batch) * self.run.running
+        )
+        counted = np.arange(taken.max()).reshape(-1, *(1 for _ in shape)) < taken
+        found = {}
+        for name in _shown(_trained_metrics(self.job)) if self.job.plan.every_step else ():
+            whole = np.concatenate([np.zeros((0, *shape)), *(part[name] for part in self.steps)])
+            found[name] = np.where(counted, whole[: len(counted)], np.nan)
+        return found
 
     def finished(self) -> dict[str, np.ndarray]:
         """The history as (epochs, members...). An interrupted `advance` may have added to it."""
@@ -121,60 +137,75 @@ def start(job: Job, state: State, baseline: float) -> Standing:
 
 def advance(now: Standing, feed: Feed, epochs: int) -> Standing:
     """One compiled call, of at most so many epochs. It adds to the lists of `now.history`."""
-    (job, run, history), (epoch, batch), plan = now, now.run.position, now.job.plan
+    (job, run, history, _), (epoch, batch), plan = now, now.run.position, now.job.plan
     seed = job.member.seed if plan.shuffle else None
     chunk = functools.partial(feed.chunk, seed, int(np.asarray(run.state.step).max()) - batch)
     data = chunk(plan.rows_from(batch))
     if batch < plan.windows * plan.window:
-        run = run_window(job, data, run)
+        run, steps = run_window(job, data, run)
         chunk(plan.rows_from(batch + plan.window))  # read ahead while the device works
-        return Standing(job, jax.block_until_ready(run), history)
-    run, log = run_epochs(job, data, run, np.int32(min(epochs, plan.epochs_at_once)))
-    for name, values in history.items():
-        values.extend(np.asarray(log[name])[: run.position[0] - epoch])
-    return Standing(job, run, history)
+        run, steps = jax.block_until_ready(run), jax.device_get(steps)
+    else:
+        run, log, steps = run_epochs(job, data, run, np.int32(min(epochs, plan.epochs_at_once)))
+        closed = slice(run.position[0] - epoch)
+        for name, values in history.items():
+            values.extend(np.asarray(log[name])[closed])
+        steps = {k: np.asarray(v)[closed].reshape(-1, *v.shape[2:]) for k, v in steps.items()}
+    return Standing(job, run, history, (*now.steps, steps) if steps else ())
+
+
+def _shown(means: Metrics) -> list[str]:
+    """The loss comes first."""
+    return sorted((k for k in means if not k.endswith(OVER)), key=lambda name: name != "loss")
 
 
 def _metric_names(job: Job) -> list[str]:
-    """The names of an epoch's metrics: the loss first, and the validation's last."""
+    """The names of an epoch's metrics, the validation's last."""
     measured: Metrics = next((program.code.shapes for program in job.programs.measure.values()), {})
-    groups = {"": _trained_metrics(job), "val_": measured}
-    return [
-        prefix + name
-        for prefix, names in groups.items()
-        for name in sorted(names, key=lambda name: name != "loss")
-    ]
+    return [*_shown(_trained_metrics(job)), *(f"val_{name}" for name in _shown(measured))]
 
 
 @bounded_jit
-def run_window(job: Job, data: Rows, run: Run) -> Run:
-    """Advance by one window of full batches."""
+def run_window(job: Job, data: Rows, run: Run) -> tuple[Run, Metrics]:
+    """Advance by one window of full batches. If the plan keeps them, there are their metrics."""
     job, before = _entering(job, run)
-    after = _train(job, data, before, 0, job.plan.window, job.plan.batch_size)
-    return _leaving(job, _each(job, _if_sound, after, before))
+    after, steps = _train(job, data, before, 0, job.plan.window, job.plan.batch_size)
+    run = _leaving(job, _each(job, _if_sound, after, before))
+    return run, constrained(steps, job.plan.mesh, split=False)
 
 
 @bounded_jit
-def run_epochs(job: Job, data: Rows, run: Run, count: Any) -> tuple[Run, Metrics]:
-    """Close `count` epochs, or fewer if every run stops. The metrics have a row for each."""
+def run_epochs(job: Job, data: Rows, run: Run, count: Any) -> tuple[Run, Metrics, Metrics]:
+    """Close `count` epochs, or fewer if every run stops.
+
+    The epochs' metrics have a row for each, and so have those of their steps.
+    """
     (job, run), plan = _entering(job, run), job.plan
-    blank = jnp.zeros((plan.epochs_at_once, *run.ceiling.shape), run.ceiling.dtype)
     full, rest = divmod(len(plan.rows_from(plan.windows * plan.window)), plan.batch_size)
 
-    def unfinished(carry: tuple[Run, Metrics, jax.Array]) -> jax.Array:
+    def blank(names: list[str], *shape: int) -> Metrics:
+        zeros = jnp.zeros((plan.epochs_at_once, *shape, *run.ceiling.shape), run.ceiling.dtype)
+        return dict.fromkeys(names, zeros)
+
+    def unfinished(carry: tuple[Run, Any, jax.Array]) -> jax.Array:
         run, _, done = carry
         return (run.status == Status.RUNNING.value).any() & (done < count)
 
-    def epoch(carry: tuple[Run, Metrics, jax.Array]) -> tuple[Run, Metrics, jax.Array]:
-        before, log, done = carry
-        run = _train(job, data, before, 0, full, plan.batch_size) if full else before
-        run = _train(job, data, run, full, 1, rest) if rest else run
+    def epoch(carry: tuple[Run, Any, jax.Array]) -> tuple[Run, Any, jax.Array]:
+        (run, logs, done), before, parts = carry, carry[0], []
+        for offset, batches, size in ((0, full, plan.batch_size), (full, 1, rest)):
+            if batches and size:
+                run, steps = _train(job, data, run, offset, batches, size)
+                parts.append(steps)
         run, metrics = _each(job, _closed, run, before)
-        return run, {name: log[name].at[done].set(metrics[name]) for name in log}, done + 1
+        rows = metrics, jax.tree.map(lambda *each: jnp.concatenate(each), *parts)
+        return run, jax.tree.map(lambda log, row: log.at[done].set(row), logs, rows), done + 1
 
-    carry = run, dict.fromkeys(_metric_names(job), blank), jnp.zeros((), jnp.int32)
-    run, log, _ = jax.lax.while_loop(unfinished, epoch, carry)
-    return _leaving(job, run), constrained(log, plan.mesh, split=False)
+    by_step = _shown(_trained_metrics(job)) if plan.every_step else []
+    logs = blank(_metric_names(job)), blank(by_step, full + bool(rest))
+    run, logs, _ = jax.lax.while_loop(unfinished, epoch, (run, logs, jnp.zeros((), jnp.int32)))
+    log, steps = constrained(logs, plan.mesh, split=False)
+    return _leaving(job, run), log, steps
 
 
 @bounded_jit
@@ -204,7 +235,9 @@ def _each(job: Job, function: Callable[..., Any], *args: Any) -> Any:
     return for_members(one, job.plan.member_axis)(job.member, *args)
 
 
-def _train(job: Job, data: Rows, run: Run, offset: int, count: int, size: int) -> Run:
+def _train(
+    job: Job, data: Rows, run: Run, offset: int, count: int, size: int
+) -> tuple[Run, Metrics]:
     """Scan over the next `count` batches, of `size` rows each, `offset` batches into this call."""
     plan, gradient, update = job.plan, job.programs.gradient[size], job.programs.update[size]
 
@@ -227,16 +260,17 @@ def _train(job: Job, data: Rows, run: Run, offset: int, count: int, size: int) -
     batches = batches.swapaxes(0, 1) if plan.member_axis == 0 else batches
     state, metrics = jax.lax.scan(functools.partial(_each, job, one_step), run.state, batches)
     means = {k: run.means[k] + (metrics[k] * (size / plan.rows)).sum(0) for k in metrics}
-    return dataclasses.replace(run, state=state, batch=run.batch + count, means=means)
+    run = dataclasses.replace(run, state=state, batch=run.batch + count, means=means)
+    return run, settled(metrics) if plan.every_step else {}
 
 
 def _closed(job: Job, run: Run, before: Run) -> tuple[Run, Metrics]:
     """The run after its epoch's last batch, and the epoch's metrics: NaN if it did not count."""
-    metrics = dict(run.means)
+    metrics = settled(run.means)
     if job.validation is not None and run.best is not None:
         to_evaluate = job.programs.evaluated
         params = to_evaluate(job.member, run.state) if to_evaluate else run.state.params
-        held_out = mean(job.programs.measure, job.validation, job.member, params)
+        held_out = settled(mean(job.programs.measure, job.validation, job.member, params))
         metrics |= {f"val_{name}": value for name, value in held_out.items()}
         now = Best(params, held_out["loss"], run.epoch)
         best = _select(job, now.loss < run.best.loss, now, run.best)
@@ -256,7 +290,9 @@ def _if_sound(job: Job, run: Run, before: Run) -> Run:
     """
     probe = job.programs.watch(job.member, run.state.params, job.probe)
     running, bounded = before.status == Status.RUNNING.value, probe["loss"] <= run.ceiling
-    finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((run.state.params, run.means))]
+    finite = [
+        jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((run.state.params, run.means["loss"]))
+    ]
     sound = functools.reduce(jnp.logical_and, finite, running & bounded)
     status = jnp.where(running, Status.DIVERGED.value, before.status)
     return _select(job, sound, run, dataclasses.replace(before, status=status))

@@ -8,6 +8,7 @@ import numpy as np
 
 from nnlab._support.arrays import Params
 from nnlab.gradcheck.report import Report
+from nnlab.training.learner import Learner
 from nnlab.training.loop import Standing, Status
 from nnlab.training.step import State
 
@@ -33,11 +34,13 @@ class Result:
     state: State
     """The last state. Pass it to `fit` in place of `params` to go on."""
     history: dict[str, np.ndarray]
-    """One value an epoch: "loss" and "accuracy", and with validation data "val_loss" and
-    "val_accuracy". Only classifiers have an accuracy."""
+    """One value an epoch: "loss", a classifier's "accuracy", each activity term and each of your
+    metrics; and with validation data the same again, from "val_loss" on."""
     stop_reason: StopReason
     best_epoch: int | None
     """The index in `history` of the lowest "val_loss", if there is one."""
+    step_history: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    """With `every_step`, the training metrics with one value a step."""
 
     @property
     def epochs(self) -> int:
@@ -67,6 +70,8 @@ class Results:
     """Each member's penalty strengths, and its learning rate if those were given."""
     returns_best: bool
     """Whether `params` are those of the best epochs."""
+    step_history: dict[str, np.ndarray]
+    """With `every_step`, (members, steps), with NaN after a member has stopped."""
 
     def __len__(self) -> int:
         return len(self.epochs)
@@ -74,11 +79,13 @@ class Results:
     def member(self, index: int) -> Result:
         """One member's own result."""
         history = {name: rows[index, : self.epochs[index]] for name, rows in self.history.items()}
-        params, state = jax.tree.map(lambda leaf: leaf[index], (self.params, self.state))
-        best = int(self.best_epoch[index])
-        return Result(
-            params, state, history, self.stop_reason[index].item(), best if best >= 0 else None
+        params, state = jax.tree.map(
+            lambda leaf: leaf[index] if hasattr(leaf, "shape") else leaf, (self.params, self.state)
         )
+        best, reason = int(self.best_epoch[index]), self.stop_reason[index].item()
+        steps = {name: rows[index] for name, rows in self.step_history.items()}
+        steps = {name: row[~np.isnan(steps["loss"])] for name, row in steps.items()}
+        return Result(params, state, history, reason, best if best >= 0 else None, steps)
 
     def records(self) -> list[dict[str, Any]]:
         """One flat dict a member, for pandas or JSON, with the metrics that go with `params`."""
@@ -109,11 +116,19 @@ def stop_reasons(now: Standing, otherwise: StopReason) -> list[StopReason]:
     return [_OWN_REASONS.get(status, otherwise) for status in statuses]
 
 
-def result_of(now: Standing, reason: StopReason) -> Result:
+def result_of(learner: Learner, now: Standing, reason: StopReason) -> Result:
     """The result of a single run."""
     best = -1 if now.run.best is None else int(now.run.best.epoch)
     (reason,) = stop_reasons(now, reason)
-    return Result(now.params(), now.run.state, now.finished(), reason, best if best >= 0 else None)
+    params, state = whole(learner, now.params(), now.run.state)
+    return Result(
+        params, state, now.finished(), reason, best if best >= 0 else None, now.every_step()
+    )
+
+
+def whole(learner: Learner, params: Any, state: State) -> tuple[Any, State]:
+    """What training carried, as the user's kind of parameters."""
+    return learner.whole(params), dataclasses.replace(state, params=learner.whole(state.params))
 
 
 class DivergedError(ArithmeticError):

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import optax
 
 from nnlab._support import arguments
-from nnlab._support.arrays import Params, cast, replaced
-from nnlab.networks.objective import Method, Objective
+from nnlab._support.arrays import Params, cast, dtype_of, replaced
+from nnlab.networks.objective import Method, Objective, check_objective
 from nnlab.tracing.precision import Precision
 from nnlab.training import optimizers
-from nnlab.training.learner import Batch, Learner, Slope, Supervised
+from nnlab.training.learner import Batch, Learner, Recipe, Rule, Slope, settled
+from nnlab.training.supervised import Supervised
 
 
 @jax.tree_util.register_dataclass
@@ -48,21 +49,24 @@ def step(
     x: Any,
     y: Any,
     key: jax.Array | None = None,
-    method: Method = "backprop",
+    method: Method | Rule = "backprop",
     precision: Precision = "float32",
+    *,
+    weights: Any = None,
 ) -> tuple[State, dict[str, jax.Array]]:
     """Update `state` on one batch. Returns the new state, and the batch's metrics before it.
 
     Noise derives from `key` and `state.step`, so pass the same key at every step. With no key
     there is no noise, but `BatchNorm` still trains.
     """
-    learner = Supervised(objective, method, precision)
-    params, x, y = objective.check_inputs(state.params, x, y)
-    state = dataclasses.replace(state, params=params)
+    check_objective(objective)
+    learner = Supervised.of(objective, Recipe(method, precision), (x, y))
+    state = dataclasses.replace(state, params=learner.checked_params(state.params))
+    batch = learner.checked((x, y, weights), dtype_of(state.params))
     if key is not None:
         key = noise_key(arguments.random_key(key), state)
-    slope = gradient(learner, state, key, (x, y))
-    return update(learner, optimizer, state, slope, key, (x, y)), slope.metrics
+    slope = gradient(learner, state, key, batch)
+    return update(learner, optimizer, state, slope, key, batch), settled(slope.metrics)
 
 
 def noise_key(key: jax.Array, state: State) -> jax.Array:

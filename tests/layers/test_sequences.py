@@ -123,3 +123,11 @@ def test_tokens_stay_whole_in_bfloat16_and_a_bad_one_gives_nan_under_jit():
 def test_what_cannot_work_is_refused_when_the_network_is_built(layers, message):
     with pytest.raises(ValueError, match=message):
         nnlab.Network(layers, 4)
+
+
+def test_a_large_vocabulary_is_measured_a_few_rows_at_a_time(model, monkeypatch):
+    objective, params, x, y = model
+    monkeypatch.setattr(nnlab.training.supervised, "_MOST_ELEMENTS", 6 * 16)  # one row's widest
+    scores = nnlab.evaluate(objective, params, (x, y), {"rows": lambda _, trace: len(trace.x)})
+    assert scores["rows"] == 1
+    assert scores["loss"] == pytest.approx(jax.jit(objective.value)(params, x, y))

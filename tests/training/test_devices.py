@@ -64,11 +64,11 @@ def test_members_are_split(members, key, monkeypatch):
     shares, run_epochs = [], nnlab.training.loop.run_epochs
 
     def watched(*args):
-        run, log = run_epochs(*args)
+        run, *logs = run_epochs(*args)
         shares[:] = [
             shard.data.shape for shard in run.state.params["dense1"]["w"].addressable_shards
         ]
-        return run, log
+        return run, *logs
 
     monkeypatch.setattr(nnlab.training.loop, "run_epochs", watched)
     objective, _, data = task()

@@ -1,0 +1,36 @@
+"""A learning rule that bounds each example's say in a step."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from nnlab._support import arguments
+from nnlab._support.arrays import Params
+from nnlab.networks import per_example
+from nnlab.networks.examples import weighted
+from nnlab.networks.objective import Key, Objective, check_objective
+
+
+def clip_per_example(limit: float) -> Callable[..., tuple[jax.Array, Params]]:
+    """A rule for `fit(method=...)`: the mean of the examples' gradients, each cut to norm `limit`.
+
+    To scale an example's gradient is to weight the example, so dense layers never form those
+    gradients. The norm leaves out frozen layers, and the penalty's gradient is added uncut.
+    """
+    limit = arguments.positive("limit", limit)
+
+    def clipped(
+        objective: Objective, params: Params, x: Any, y: Any, key: Key = None, weights: Any = None
+    ) -> tuple[jax.Array, Params]:
+        check_objective(objective)
+        params, batch = objective.check_inputs(params, x, y, weights)
+        of_trained = functools.partial(per_example.norms, with_frozen=False)
+        factors = limit / jnp.maximum(objective.each_example(of_trained, params, batch, key), limit)
+        cut = factors if batch.weights is None else weighted(batch.weights, factors)
+        grads = objective.sweep(params, batch._replace(weights=cut), key, "backprop").grads
+        return objective.value(params, x, y, key, weights=weights), grads
+
+    return clipped

@@ -1,0 +1,134 @@
+"""Activity terms: penalties on a layer's output, which enter the δ recursion at that layer.
+
+    eᵢ += λ Σ cost(aᵢ)        δᵢ += λ cost′(aᵢ)
+
+A term that is `of_batch_mean` has the batch's mean ā in the place of each aᵢ.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from nnlab._support import arguments
+from nnlab.layers.activations import Linear, Tanh
+from nnlab.layers.initializers import Affine
+from nnlab.layers.noise import Sample
+from nnlab.networks.examples import by_example, weighted, weights_for
+from nnlab.networks.network import Network
+from nnlab.networks.penalties import Penalty
+
+_EDGE = 1e-6
+
+
+@dataclasses.dataclass(frozen=True)
+class KLSparsity(Penalty):
+    """Draws each unit's mean activation ā, which lies in [0, 1], towards `target` = ρ.
+
+    cost = ρ log(ρ / ā) + (1 − ρ) log((1 − ρ) / (1 − ā));  cost′ = (ā − ρ) / (ā (1 − ā))
+
+    Within 1e-6 of 0 or 1 the cost is level, so a dead unit leaves it finite. Outside it is NaN.
+    """
+
+    target: float
+    of_batch_mean = True
+    suits_weights = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        target = arguments.positive("target", arguments.number("target", self.target, below=1))
+        object.__setattr__(self, "target", target)
+
+    def cost(self, w: jax.Array) -> jax.Array:
+        (_, mean), rho = self._inside(w), self.target
+        return rho * jnp.log(rho / mean) + (1 - rho) * jnp.log((1 - rho) / (1 - mean))
+
+    def derivative(self, w: jax.Array) -> jax.Array:
+        level, mean = self._inside(w)
+        return jnp.where(level, 0, (mean - self.target) / (mean * (1 - mean)))
+
+    def _inside(self, mean: jax.Array) -> tuple[jax.Array, jax.Array]:
+        mean = jnp.where((mean < 0) | (mean > 1 + _EDGE), jnp.nan, mean)
+        low, high = mean < _EDGE, mean > 1 - _EDGE
+        return low | high, jnp.where(low, _EDGE, jnp.where(high, 1 - _EDGE, mean))
+
+
+@dataclasses.dataclass(frozen=True)
+class GaussianKL(Penalty):
+    """The divergence of N(μ, eᵛ) from N(0, 1). The last axis holds the μ, then the v.
+
+    cost = ½ (μ² + eᵛ − v − 1);  its derivative is μ by μ, and ½ (eᵛ − 1) by v.
+    """
+
+    suits_weights = False
+
+    def cost(self, w: jax.Array) -> jax.Array:
+        mean, v = jnp.split(w, 2, -1)
+        return 0.5 * jnp.concatenate([mean * mean, jnp.expm1(v) - v], -1)
+
+    def derivative(self, w: jax.Array) -> jax.Array:
+        mean, v = jnp.split(w, 2, -1)
+        return jnp.concatenate([mean, 0.5 * jnp.expm1(v)], -1)
+
+
+def values(term: Penalty, output: jax.Array, weights: jax.Array | None) -> jax.Array:
+    """Each example's weighted share of the term, (N,)."""
+    seen, weights = _seen(term, output, weights)
+    return by_example(weighted(term.costs(seen), weights))
+
+
+def delta(term: Penalty, output: jax.Array, weights: jax.Array | None) -> jax.Array:
+    """What the term adds to the layer's δ."""
+    seen, weights = _seen(term, output, weights)
+    return weighted(term.grad(seen), weights)
+
+
+def _seen(term: Penalty, output: jax.Array, weights: Any) -> tuple[jax.Array, jax.Array | None]:
+    weights = weights_for(output.shape[:-1], weights)
+    if not term.of_batch_mean:
+        return output, weights
+    total, count = (weighted(a, weights).sum(0, keepdims=True) for a in (output, 0 * output + 1))
+    return jnp.broadcast_to(total / jnp.where(count == 0, 1, count), output.shape), weights
+
+
+def named(activity: Mapping[str, Any]) -> Iterator[tuple[str, str, Penalty]]:
+    """Each term's name, such as "relu1.l1", its layer's path, and itself, in the pytree's order."""
+    for path, terms in sorted(activity.items()):
+        for name, term in by_kind(terms if isinstance(terms, tuple) else (terms,)).items():
+            yield f"{path}.{name}", path, term
+
+
+def by_kind(terms: tuple[Penalty, ...]) -> dict[str, Penalty]:
+    """By class in lower case; a repeated one also has its position."""
+    found: dict[str, Penalty] = {}
+    for i, term in enumerate(terms):
+        name = type(term).__name__.lower()
+        found[f"{name}_{i}" if name in found else name] = term
+    return found
+
+
+def checked(activity: Any, net: Network) -> dict[str, Any]:
+    """A user's terms by path, each a penalty or a tuple of them that suits its layer."""
+    if not isinstance(activity, Mapping | None):
+        raise ValueError(f'activity must be a dict such as {{"relu1": L1(1e-3)}}, got {activity!r}')
+    found = {k: tuple(v) if isinstance(v, list) else v for k, v in (activity or {}).items()}
+    for path in found:
+        arguments.choice("each name in activity", path, net.names)
+    for _, path, term in named(found):
+        slot = net.slots[path]
+        if not isinstance(term, Penalty):
+            raise ValueError(f"activity[{path!r}] must be a penalty such as L1(1e-3), got {term!r}")
+        is_odd = not slot.out_shape or slot.out_shape[-1] % 2
+        if isinstance(term, GaussianKL) and (is_odd or isinstance(slot.layer, Sample)):
+            raise ValueError(
+                f"GaussianKL reads means and then as many log-variances, which {path} does not "
+                "give; put it on the layer before Sample"
+            )
+        if isinstance(term, KLSparsity) and isinstance(slot.layer, Affine | Linear | Tanh):
+            raise ValueError(
+                f"KLSparsity needs activations in [0, 1], and {path} gives negative ones; put it "
+                "on a Sigmoid, or use L1"
+            )
+    return found

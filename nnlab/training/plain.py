@@ -1,0 +1,151 @@
+"""A plain loss function of any pytree as a `Learner`."""
+
+import dataclasses
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from nnlab._support.arrays import as_array, as_floats, first_where, is_traced, on_host, place
+from nnlab.gradcheck.check_grad import check_grad
+from nnlab.gradcheck.leaves import Parameters, parts_of
+from nnlab.gradcheck.report import Report
+from nnlab.gradcheck.safeguards import REFUSALS
+from nnlab.networks.examples import checked_weights
+from nnlab.networks.objective import Key
+from nnlab.networks.trace import Trace
+from nnlab.training.learner import Batch, Learner, Metrics, Recipe, Slope, by_rule, called
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Frame:
+    """All of a model that is no array."""
+
+    loss: Callable[..., Any]
+    tree: Any
+    trained: list[bool]
+    others: dict[int, Any]  # by the leaf's number
+    size: int
+    has_y: bool
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Plain(Learner):
+    """It carries the model's floating-point arrays, in its own tree with None for the rest."""
+
+    frame: _Frame
+    recipe: Recipe
+    fixed: dict[int, Any]
+    """The model's other arrays, such as integers and keys, by the leaf's number."""
+
+    @classmethod
+    def of(cls, loss: Any, recipe: Recipe, model: Any, data: Any, members: int = 1) -> Self:
+        """For loss(model, x, y, key)."""
+        tree: Any
+        (leaves, tree), parameters = jax.tree.flatten(model), Parameters(model)
+        if any(parameters.parts):
+            raise ValueError("params holds complex numbers; keep their two parts as real arrays")
+        chosen = set(parameters.values_in(tree.unflatten(range(len(leaves)))))
+        trained = [i in chosen for i in range(len(leaves))]
+        rest = {i: leaf for i, leaf in enumerate(leaves) if not trained[i]}
+        fixed = {i: leaf for i, leaf in rest.items() if isinstance(leaf, jax.Array | np.ndarray)}
+        others = {i: leaf for i, leaf in rest.items() if i not in fixed}
+        size = sum(np.size(leaf) for i, leaf in enumerate(leaves) if trained[i]) // members
+        return cls(_Frame(loss, tree, trained, others, size, data[1] is not None), recipe, fixed)
+
+    @property
+    def work(self) -> int:
+        return self.frame.size
+
+    def carried(self, model: Any) -> Any:
+        pairs = zip(self.frame.tree.flatten_up_to(model), self.frame.trained, strict=True)
+        return self.frame.tree.unflatten(leaf if is_trained else None for leaf, is_trained in pairs)
+
+    def checked_params(self, params: Any) -> Any:
+        return jax.tree.map(jnp.asarray, params)
+
+    def whole(self, params: Any) -> Any:
+        own, rest = iter(jax.tree.leaves(params)), self.fixed | self.frame.others
+        leaves = (next(own) if trained else rest[i] for i, trained in enumerate(self.frame.trained))
+        return self.frame.tree.unflatten(leaves)
+
+    def members_leaves(self, count: int | None, dtype: DTypeLike) -> list[Any]:
+        return jax.device_put(jax.tree.leaves(self))
+
+    def checked(self, data: Any, dtype: DTypeLike) -> Batch:
+        count = 1 + self.frame.has_y
+        x = y = _array("x", data[0], dtype)
+        if self.frame.has_y and data[1] is not data[0]:  # an autoencoder's stays one array
+            y = _array("y", data[1], dtype)
+        if len(x) != len(y) or not len(x):
+            raise ValueError(f"x has {len(x)} rows and y has {len(y)}; give one target an example")
+        positions = y.shape[1] if y.ndim > 1 else None
+        weights = (checked_weights(each, len(x), positions, dtype) for each in data[count:])
+        return *(x, y)[:count], *weights
+
+    def traced(self, params: Any, batch: Batch, key: Key, training: bool) -> tuple[Trace, Slope]:
+        x, y, weights = self._parts(batch)
+        if callable(rule := self.recipe.method) and training:
+            arguments = self.frame.loss, self.whole(params), x, y, key
+            value, grads = by_rule(rule, *arguments, weights=weights, like=params)
+        else:
+            value, grads = jax.value_and_grad(self._value)(params, batch, key)
+        trace = Trace(value, OrderedDict(), OrderedDict(), None, grads, x=x, y=y, weights=weights)
+        return trace, Slope({"loss": value}, grads)
+
+    def forward(self, params: Any, batch: Batch, training: bool) -> Metrics:
+        return {"loss": self._value(params, batch, None)}
+
+    def each_gradient(self, params: Any, batch: Batch, key: Any) -> Any:
+        alone, keys = tuple(a[:, None] for a in batch), jax.random.split(key, len(batch[0]))
+        return jax.vmap(jax.grad(self._value), (None, 0, 0))(params, alone, keys)
+
+    def check(self, params: Any, batch: Batch, key: jax.Array) -> Report:
+        def value(params: Any) -> jax.Array:
+            dtype = jax.tree.leaves(params)[0].dtype  # the checker widens it
+            wide = (jnp.asarray(a, dtype if a.dtype.kind == "f" else None) for a in batch)
+            return self._value(params, tuple(wide), key)
+
+        return check_grad(value, jax.device_put(params))
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"method": "a function" * callable(self.recipe.method)}
+
+    def _parts(self, batch: Batch) -> tuple[Any, Any, Any]:
+        x, *rest = batch
+        y, weights = [*[None] * (not self.frame.has_y), *rest, None][:2]
+        return x, y, weights
+
+    def _value(self, params: Any, batch: Batch, key: Key) -> jax.Array:
+        x, y, weights = self._parts(batch)
+        arguments = "the loss function", self.frame.loss, self.whole(params), x, y
+        try:
+            value = called(*arguments, key, weights=weights)
+        except REFUSALS:
+            if key is not None:
+                raise
+            # It cannot do without a key, so inference gets the same noise each time.
+            value = called(*arguments, jax.random.key(0), weights=weights)
+        if not hasattr(value, "dtype") or value.shape or parts_of(value) != ("",):
+            found = jax.tree.map(jnp.shape, value)
+            raise ValueError(f"the loss function must return one real number, got shapes {found}")
+        return value.astype(jax.tree.leaves(params)[0].dtype)
+
+
+def _array(name: str, value: Any, dtype: DTypeLike) -> jax.Array:
+    """Floats take `dtype`. Integers become int32, in which 10 − 200 is not 66."""
+    array = on_host(as_array(name, value))
+    if jnp.issubdtype(array.dtype, jnp.floating):
+        return as_floats(name, array, dtype, value)
+    if array.dtype != bool:
+        if index := first_where(array, lambda block: block != block.astype(np.int32)):
+            where = place(index, value)
+            raise ValueError(f"{name} holds {array[index]} at {where}, which overflows int32")
+        array = array.astype(np.int32)
+    return jnp.asarray(array) if is_traced(array) else jax.device_put(array)

@@ -1,0 +1,184 @@
+"""Terms, weights, metrics, rules, augmentation and models of one's own, inside `fit`."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from support import assert_close, assert_same_bits, problem
+
+import nnlab
+from nnlab.training import job
+
+STILL = optax.sgd(0.0)
+
+
+def halved(objective, params, x, y, key, weights=None):
+    value, grads = objective.value_and_grad(params, x, y, key, weights=weights)
+    return value, jax.tree.map(lambda grad: grad / 2, grads)
+
+
+def test_history_has_the_terms_and_the_metrics_by_epoch_and_by_step():
+    plain, params, x, y = problem([nnlab.Dense(3)], loss=nnlab.SoftmaxCrossEntropy(), rows=7)
+    objective = nnlab.Objective(
+        plain.net, plain.loss, nnlab.L2(0.1), activity={"dense1": nnlab.L1(0.5)}
+    )
+    weights, labels = np.array([1, 2, 0, 0, 0, 5, 1.0]), y.argmax(1)
+    metrics = {
+        "first": lambda params, trace: trace.x[:, 0],
+        "rows": lambda params, trace: len(trace.x),
+        "undefined": lambda params, trace: jnp.nan,
+    }
+    data = x, np.where(weights, labels, -1), weights
+    settings = {"batch_size": 3, "shuffle": False, "validation": data, "every_step": True}
+    result = nnlab.fit(
+        objective, params, data, optimizer=STILL, epochs=2, metrics=metrics, **settings
+    )
+
+    w, b = (np.asarray(params["dense1"][name]) for name in "wb")
+    scores = x @ w + b
+    losses = np.log(np.exp(scores).sum(1)) - scores[np.arange(7), labels]
+    expected = {
+        "data_loss": (weights * losses).mean(),
+        "dense1.l1": (weights * 0.5 * abs(scores).sum(1)).mean(),
+        "accuracy": np.average(scores.argmax(1) == labels, weights=weights),
+        "first": np.average(x[:, 0], weights=weights),
+        "undefined": np.nan,
+    }
+    expected["loss"] = expected["data_loss"] + expected["dense1.l1"]
+    expected |= {f"val_{name}": value for name, value in expected.items()}
+    expected |= {"penalty": 0.1 * (w**2).sum(), "rows": (9 + 9 + 1) / 7, "val_rows": 7}
+    expected["loss"] += expected["penalty"]
+    assert {k: v[-1] for k, v in result.history.items()} == pytest.approx(
+        expected, 1e-5, nan_ok=True
+    )
+    assert result.step_history["rows"].tolist() == [3, 3, 1] * 2
+    assert result.step_history["first"][1:3] == pytest.approx(x[5:, 0], 1e-5)
+
+    line = nnlab.plot.learning_curves(result, "rows", steps=True).lines[0]
+    assert line.get_xydata().tolist() == [[0, 3], [1, 3], [2, 1], [3, 3], [4, 3], [5, 1]]
+    result.history["rows"] = np.ones(1000)
+    result.history.pop("val_rows")
+    assert nnlab.plot.learning_curves(result, "rows").get_xscale() == "symlog"
+
+
+def test_a_rule_and_an_augmentation_shape_the_step_and_not_the_validation():
+    objective, params, x, y = problem([nnlab.Dense(3)])
+    result = nnlab.fit(
+        objective,
+        params,
+        (x, y),
+        optimizer=optax.sgd(0.2),
+        epochs=1,
+        method=halved,
+        augment=lambda batch, key: (-batch[0], batch[1]),
+        metrics={
+            "b": lambda params, trace: params["dense1"]["b"][0] + trace.grads["dense1"]["b"][0]
+        },
+        validation=(x, y),
+    )
+    w, b = (np.asarray(params["dense1"][name]) for name in "wb")
+    delta = -x @ w + b - y
+    after = {"w": w + 0.1 * x.T @ delta / 6, "b": b - 0.1 * delta.mean(0)}
+    assert_close(result.params["dense1"], after, 1e-5)
+    assert result.history["b"][0] == pytest.approx(b[0] + delta.mean(0)[0] / 2, 1e-5)
+    unflipped = ((x @ after["w"] + after["b"] - y) ** 2).sum() / 12
+    assert result.history["val_loss"][0] == pytest.approx(unflipped, 1e-5)
+
+
+def everything(kind, key):
+    """(objective, a model's constructor, data, settings), with all the options at once."""
+    rng = np.random.default_rng(0)
+    x, weights = rng.random((12, 4)), rng.random(12)
+    settings = {
+        "optimizer": optax.sgd(0.1),
+        "batch_size": 6,
+        "every_step": True,
+        "metrics": {"slope": lambda params, trace: optax.tree.norm(trace.grads)},
+        "augment": lambda b, key: (b[0] * jax.random.uniform(key, b[0].shape), *b[1:]),
+    }
+    if kind == "equinox":
+
+        def loss(model, x, y, key, weights):
+            return (weights * ((jax.vmap(model)(x) - y) ** 2).sum(1)).mean()
+
+        return loss, lambda key: eqx.nn.MLP(4, 4, 3, 1, key=key), (x, x, weights), settings
+    net = nnlab.autoencoder((4, 2), variational=True)
+    vae = nnlab.Objective(
+        net, nnlab.SigmoidCrossEntropy(), activity={"dense1": nnlab.GaussianKL(1)}
+    )
+    return vae, net.init, (x, x, weights), settings | {"method": halved}
+
+
+@pytest.mark.parametrize("kind", ["variational", "equinox"])
+def test_all_of_it_resumes_to_the_same_bits_and_runs_many_at_once(kind, key, tmp_path, monkeypatch):
+    def arrays(result):
+        return eqx.filter(result.params, eqx.is_array), result.history, result.step_history
+
+    monkeypatch.setattr(job, "_MAX_STEPS", 1 if kind == "equinox" else 99)  # cut epochs too
+    objective, build, data, settings = everything(kind, key)
+    stacked = eqx.filter_jit(eqx.filter_vmap(build))(jax.random.split(key, 2))
+    on_devices = settings | {"devices": jax.devices()}
+    many = nnlab.fit_many(objective, stacked, data, epochs=3, **on_devices)
+    start = jax.tree.map(lambda leaf: leaf[1] if eqx.is_array(leaf) else leaf, stacked)
+    on_devices["key"] = many.keys[1]
+    whole = nnlab.fit(objective, start, data, epochs=3, **on_devices)
+    assert_close(arrays(many.member(1)), arrays(whole), 1e-5)
+    assert len(whole.step_history["slope"]) == 6
+    assert "accuracy" not in whole.history
+
+    file = on_devices | {"checkpoint": tmp_path / "run", "resume": True}
+    for epochs in (1, 3):
+        resumed = nnlab.fit(objective, start, data, epochs=epochs, **file)
+    assert_same_bits(arrays(resumed), arrays(whole))
+    with pytest.raises(ValueError, match="another metrics"):
+        nnlab.fit(objective, start, data, epochs=3, **file | {"metrics": None})
+
+
+def test_a_plain_function_of_any_pytree_streams_stops_early_and_goes_on():
+    def loss(params, x, y, key):
+        assert (x.dtype, y) == (jnp.int32, None)
+        noise = 0 * jax.random.normal(key)  # it cannot do without a key
+        return ((params["mean"] + noise - params["act"](x - params["shift"])) ** 2).mean()
+
+    x, seen = np.uint8([10, 20, 30, 60]), []
+    start = {"mean": 0.0, "shift": np.int32([100]), "act": abs, "name": "line"}
+    settings = {"optimizer": optax.sgd(0.25), "validation": (x, None), "stream": True}
+    settings["callback"] = lambda epoch, params, metrics: seen.append(params["name"])
+    first = nnlab.fit(loss, start, (x, None), epochs=2, **settings)
+    assert first.params["mean"] == 70 * 0.75
+    result = nnlab.fit(loss, first.state, (x, None), epochs=99, patience=2, **settings)
+    assert (result.stop_reason, result.params["act"], seen[0]) == ("patience", abs, "line")
+    assert result.params["mean"] == pytest.approx(70, 1e-3)
+    assert nnlab.evaluate(loss, result.params, (x, None)) == pytest.approx({"loss": x.var()})
+
+
+def test_check_every_finds_the_line_in_a_plain_function():
+    def loss(w, x, y, key):
+        return ((jax.lax.stop_gradient(w) * w * x - y) ** 2).mean()
+
+    x = np.arange(4.0)
+    with pytest.raises(nnlab.GradientCheckError) as caught:
+        nnlab.fit(loss, 2.0, (x, x), optimizer=STILL, epochs=1, check_every=1)
+    assert caught.value.report.origins[0].kind == "stop_gradient"
+    assert caught.value.result.params == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"metrics": {"loss": lambda params, trace: 0}}, "history has already"),
+        ({"metrics": {"w": lambda params, trace: params["dense1"]["w"]}}, r"'w'.*shape \(4, 3\)"),
+        ({"method": lambda objective, params, x, y, key: (0.0, params)}, "must take weights="),
+        ({"method": lambda *args, weights: (0.0, {"dense1": {"w": 0, "b": 0}})}, "method returned"),
+        ({"augment": lambda batch, key: batch[0]}, "a tuple of 3 arrays"),
+        ({"augment": lambda b, key: (b[0][:, :2], *b[1:])}, "what augment returned: x has shape"),
+        ({"objective": lambda params, x, y, key, weights: weights}, "one real number"),
+    ],
+)
+def test_a_function_that_breaks_its_contract_is_refused(options, message):
+    objective, params, x, y = problem([nnlab.Dense(3)])
+    arguments = {"objective": objective, "params": params, "data": (x, y, np.ones(6))}
+    with pytest.raises(ValueError, match=message):
+        nnlab.fit(**arguments | options, optimizer=STILL, epochs=1)
