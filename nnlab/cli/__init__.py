@@ -11,7 +11,7 @@ from typing import NoReturn
 import jax
 
 import nnlab
-from nnlab.cli import bench, check, predict, train
+from nnlab.cli import bench, check, predict, reading, train
 
 _MISTAKES = (ValueError, OSError, MemoryError, ImportError, jax.errors.JaxRuntimeError)
 
@@ -40,7 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except _MISTAKES as error:
-        print("nnlab:", " ".join(str(error).split()) or type(error).__name__, file=sys.stderr)
+        message = " ".join(map(str.strip, reading.with_flags(str(error)).splitlines()))
+        print("nnlab:", message or type(error).__name__, file=sys.stderr)
         return 1
     except KeyboardInterrupt as interrupt:
         print("nnlab: interrupted", *interrupt.args, file=sys.stderr, flush=True)

@@ -23,14 +23,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     reading.check_outputs([args.out], [args.model, args.file])
     model = load_table_model(args.model)
-    table = model.schema.read(args.file, **reading.options(args))
+    x, notes = model.inputs(args.file, **reading.options(args))
     if args.out is None:
-        model.write_csv(table.x, args.write, sys.stdout)
+        model.write_csv(x, args.write, sys.stdout)
     else:
         with files.atomic(args.out) as file:
             text = io.TextIOWrapper(file, "utf-8", newline="")
-            model.write_csv(table.x, args.write, text)
+            model.write_csv(x, args.write, text)
             text.detach()
-    for note in table.notes:
-        print(f"nnlab: {note}", file=sys.stderr)
+    for note in notes:
+        print(f"nnlab: {reading.with_flags(note)}", file=sys.stderr)
     return 0

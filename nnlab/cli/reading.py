@@ -1,10 +1,18 @@
-"""The options that say how a file is written, and the checks on where output goes."""
+"""The options that say how a file is written, their names in messages, and where output goes."""
 
 import argparse
+import ast
+import re
+import shlex
 from pathlib import Path
 from typing import Any
 
 from nnlab.io import files
+
+_ARGUMENT = re.compile(
+    r"`(header|decimal|gap|target|task|drop|keep|categorical|labels|layers|code|strength|dropout"
+    r"|learning_rate|epochs|patience|batch_size|seed)(?:=(\[.*?\]|[^`]*))?`"
+)
 
 
 def _header(text: str) -> int | bool:
@@ -20,10 +28,37 @@ def add_arguments(group: Any) -> None:
     group.add_argument(
         "--decimal", choices=[".", ","], metavar="MARK", help=". or , (default: found)"
     )
+    group.add_argument(
+        "--gap",
+        action="append",
+        default=[],
+        metavar="WORD",
+        help="a further word for a gap, beside NA, NaN and ?; repeatable",
+    )
 
 
 def options(args: argparse.Namespace) -> dict[str, Any]:
-    return {"header": args.header, "decimal": args.decimal}
+    return {"header": args.header, "decimal": args.decimal, "gap": args.gap}
+
+
+def with_flags(message: str) -> str:
+    """The library's `drop=['a']` as --drop a, ready to be pasted into a shell."""
+
+    def flags(found: re.Match[str]) -> str:
+        flag = "--" + found[1].replace("_", "-")
+        try:
+            value = ast.literal_eval(found[2] or "None")
+        except (ValueError, SyntaxError):  # a user's own text
+            return found[0]
+        words = map(
+            str, value if isinstance(value, list) else ["none" if value is False else value]
+        )
+        spelt = (
+            f"{flag}{'=' if word.startswith('-') else ' '}{shlex.quote(word)}" for word in words
+        )
+        return flag if value is None else " ".join(spelt)
+
+    return _ARGUMENT.sub(flags, message)
 
 
 def check_outputs(outputs: list[str | None], inputs: list[str | None]) -> None:

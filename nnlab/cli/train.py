@@ -10,9 +10,8 @@ from typing import Any
 
 import nnlab
 from nnlab._support.interrupts import interrupts_held
-from nnlab.cli import reading
+from nnlab.cli import reading, telling
 from nnlab.io import files
-from nnlab.io.read import read_table
 from nnlab.layers.activations import ACTIVATIONS
 from nnlab.networks.objective import METHODS
 from nnlab.studies.cross_check import CHECKED_ROWS
@@ -20,10 +19,10 @@ from nnlab.tabular import problem as problems
 from nnlab.tabular.model import TableModel
 from nnlab.tabular.recipe import OPTIMIZERS, PENALTIES, Recipe, scores
 
-_SCORES = {
-    "test_rmse": "test RMSE {:.4g}",
-    "test_r2": "test R² {:.4f}",
-    "test_accuracy": "test accuracy {:.2%}",
+_COLUMN_OPTIONS = {
+    "--drop": "leave a column out",
+    "--keep": "use a column that would be left out",
+    "--categorical": "take a column's numbers for categories",
 }
 
 
@@ -45,20 +44,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(*flags, help=help + shown, **options)
 
     group = parser.add_argument_group("data")
-    group.add_argument("file", nargs="?", metavar="FILE", help="CSV, TSV, text, NPY, NPZ or IDX")
-    add("--target", metavar="COLUMN", help="a name, or a position from 0 (default: the last)")
-    add(
-        "--drop",
-        metavar="COLUMN",
-        action="append",
-        default=[],
-        help="leave a column out; repeatable",
+    group.add_argument(
+        "file", nargs="?", metavar="FILE", help="CSV, TSV, text, xlsx, Parquet, NPY, NPZ or IDX"
     )
+    add("--target", metavar="COLUMN", help="a name, or a position from 0 (default: the last)")
+    for flag, text in _COLUMN_OPTIONS.items():
+        add(flag, metavar="COLUMN", action="append", default=[], help=f"{text}; repeatable")
     add("--test", metavar="FILE", help="the test rows (default: a stratified fifth of FILE)")
     add("--labels", metavar="FILE", help="the targets for an NPY or IDX file")
     add("--test-labels", metavar="FILE", help="the same for the test file")
     add("--task", choices=["classification", "regression"], help="(default: by the target)")
-    group.add_argument("--no-scale", action="store_true", help="do not standardise the features")
+    group.add_argument(
+        "--no-scale", dest="scale", action="store_false", help="do not standardise the features"
+    )
     reading.add_arguments(group)
 
     group = parser.add_argument_group("model")
@@ -82,7 +80,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("training")
     add("--optimizer", "--optimiser", choices=OPTIMIZERS, help="from optax")
     add("--learning-rate", type=float, help="at the start (default: by optimiser and columns)")
-    add("--epochs", type=int, help="(default: about 2,800 steps, and at least 15 epochs)")
+    add("--epochs", type=int, help="(default: stop early, within about 2,800 steps or 15 epochs)")
+    add(
+        "--patience",
+        type=int,
+        help="epochs to wait for a gain on held-out rows; 0, as with --epochs, holds none out",
+    )
     add("--batch-size", type=int, help="(default: 32, or 128 from 10,000 rows)")
     add("--method", choices=METHODS, help="hand-written rules, or jax.grad")
     add("--seed", type=int, help="for the split, the weights, the shuffling and the noise")
@@ -93,18 +96,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--json", action="store_true", help="print one JSON object instead")
 
 
+def _from_flags(cls: Any, args: argparse.Namespace) -> Any:
+    return cls(**{field.name: getattr(args, field.name) for field in dataclasses.fields(cls)})
+
+
 def _problem(args: argparse.Namespace) -> problems.Problem:
-    if args.file is None:
-        for name in ("target", "drop", "test", "labels", "task"):
-            if getattr(args, name):
-                raise ValueError(f"--{name} needs a FILE to train on")
-        return problems.from_digits(args.model)
-    target = -1 if args.target is None and args.model == "mlp" else args.target
-    table = read_table(args.file, target, args.drop, labels=args.labels, **reading.options(args))
-    schema, reason = problems.schema_of(table, args.model, args.task)
-    options = reading.options(args) | {"labels": args.test_labels}
-    test = schema.read(args.test, args.model == "mlp", **options) if args.test else None
-    return problems.from_tables(schema, reason, table, test, args.seed, not args.no_scale)
+    if args.file is not None:
+        return problems.from_file(args.file, _from_flags(problems.Choices, args))
+    for name in ("target", "drop", "keep", "categorical", "gap", "test", "labels", "task"):
+        if getattr(args, name):
+            raise ValueError(f"--{name} needs a FILE to train on")
+    return problems.from_digits(args.model)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -112,38 +114,15 @@ def run(args: argparse.Namespace) -> int:
         if not args.json:
             print(*lines, sep="\n", end="\n\n", flush=True)
 
-    recipe = Recipe(
-        **{field.name: getattr(args, field.name) for field in dataclasses.fields(Recipe)}
-    )
+    recipe = _from_flags(Recipe, args)
     reading.check_outputs(
         [args.out, args.plot], [args.file, args.test, args.labels, args.test_labels]
     )
     if args.plot:
         nnlab.plot.check_format(args.plot)
     problem = _problem(args)
-    schema, (rows, features), test_rows = (
-        problem.schema,
-        problem.train[0].shape,
-        len(problem.test[0]),
-    )
-    say(
-        f"{args.file or 'digits'}: {rows:,} training rows, {test_rows:,} test rows, "
-        f"{features} features",
-        *problem.notes,
-        f"{schema.task}: {problem.reason}",
-    )
-    summary: dict[str, Any] = {
-        "data": args.file or "digits",
-        "task": schema.task,
-        "notes": problem.notes,
-    }
-    summary |= {"rows": rows + test_rows, "train_rows": rows, "test_rows": test_rows}
-    summary |= {
-        "features": features,
-        "labels": schema.labels,
-        "cross_check": None,
-        "test_accuracy": None,
-    }
+    summary = telling.summary(args.file or "digits", problem)
+    say(telling.introduction(summary, problem))
 
     shown: Any
     if args.model == "pca":
@@ -162,8 +141,7 @@ def run(args: argparse.Namespace) -> int:
         nnlab.plot.save(
             (nnlab.plot.learning_curves if objective else nnlab.plot.scree)(shown), args.plot
         )
-    lines = (form.format(summary[k]) for k, form in _SCORES.items() if summary.get(k) is not None)
-    print(json.dumps(summary) if args.json else "\n".join(lines))
+    print(json.dumps(summary) if args.json else telling.scores(summary))
     return 0
 
 
@@ -186,13 +164,11 @@ def _train(
     if report.verdict == "fail":
         raise ValueError(f"the cross-check failed, so nothing was trained. {report.reason}")
     start, progress = time.perf_counter(), sys.stderr.isatty() and not args.json
-    held_out = (
-        problem.test if args.plot else None
-    )  # only drawn: with no patience it decides nothing
+    held_out = len(settings["validation"][0]) if settings["patience"] else 0
+    if args.plot and not held_out:  # only drawn: with no patience it decides nothing
+        settings["validation"] = problem.test
     try:
-        result = nnlab.fit(
-            objective, params, problem.train, validation=held_out, progress=progress, **settings
-        )
+        result = nnlab.fit(objective, params, progress=progress, **settings)
     except nnlab.DivergedError as error:  # whose own advice is for Python
         raise ValueError("training diverged; lower --learning-rate") from error
     except KeyboardInterrupt as interrupt:
@@ -203,8 +179,14 @@ def _train(
             _model(problem, objective.net, so_far.params).save(path)
         steps = f"{so_far.epochs} epochs ({int(so_far.state.step):,} steps)"
         raise KeyboardInterrupt(f"after {steps}; the model so far is in {path}") from None
-    seconds, loss = time.perf_counter() - start, result.history["loss"][-1]
-    say(f"{result.epochs} epochs by {recipe.method} in {seconds:.1f} s; training loss {loss:.4f}")
+    kept = result.best_epoch if held_out and result.best_epoch is not None else result.epochs - 1
+    seconds, loss = time.perf_counter() - start, result.history["loss"][kept]
+    stopped = f"; kept epoch {kept + 1}, the best on {held_out:,} held-out training rows"
+    say(
+        f"{result.epochs} epochs by {recipe.method} in {seconds:.1f} s{stopped * bool(held_out)}; "
+        f"training loss {loss:.4f}"
+    )
+    summary |= {"validation_rows": held_out, "kept_epoch": kept + 1}
     summary |= {"parameters": objective.net.size, "method": recipe.method, "seed": recipe.seed}
     summary |= {
         "cross_check": report.verdict,

@@ -57,8 +57,6 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
     """The arrays in an NPZ file, by their names in lower case."""
     with opened(path) as file, zipfile.ZipFile(file) as archive:
         members = archive.infolist()
-        if not all(member.filename.endswith(".npy") for member in members):
-            raise ValueError(f"{path} is a zip file or a workbook, not NPZ; save the table as CSV")
         refuse_past_limit(path, sum(member.file_size for member in members))
         return {m.filename[:-4].lower(): _npy(path, archive.open(m)) for m in members}
 

@@ -1,57 +1,82 @@
-"""Text cells to numbers, strictly, with one decimal mark for a whole file."""
+"""One column of a table, with its numbers, its gaps and its words told apart."""
 
-import re
-from collections.abc import Callable, Sequence
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-_GROUPED = re.compile(r"\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*")
+from nnlab.io.refusals import some
+from nnlab.io.sheet import Sheet
+from nnlab.io.spelling import is_number
 
 
-class Numbers:
-    """Converts blocks of cells. A cell that it refuses is reported as refuse(index, why)."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Cells:
+    numbers: np.ndarray
+    """Not finite at a gap or a word."""
+    gaps: np.ndarray
+    text: Any = None
+    """An Arrow array of the cells as written, if the file has them so."""
+    unit: str = ""
 
-    def __init__(self, separator: str, decimal: str | None) -> None:
-        self.decimal = decimal
-        # Where semicolons separate, a comma is decimal and 1.234 could be either; elsewhere a point
-        # is decimal and 1,234 could be either.
-        self._unusual = "." if separator == ";" else ","
-        self._doubt: ValueError | None = None
+    @functools.cached_property
+    def words(self) -> np.ndarray:
+        """Where a cell is neither a finite number nor a gap."""
+        return ~(np.isfinite(self.numbers) | self.gaps)
 
-    def convert(self, cells: Sequence[str], refuse: Callable[[int, str], ValueError]) -> np.ndarray:
-        """The cells as finite float64 numbers."""
-        text = "\0".join(cells)
-        if self.decimal is None and ("," in text or "." in text):
-            self.decimal = next(c for c in text if c in ".,")
-            if self.decimal == self._unusual:
-                index = next(i for i, cell in enumerate(cells) if self._unusual in cell)
-                self._doubt = refuse(index, "could have a decimal mark or a thousands separator")
-        if self._doubt and any(self._unusual in c and not _GROUPED.fullmatch(c) for c in cells):
-            self._doubt = None
-        foreign = "." if self.decimal == "," else ","
-        plain = text.replace(",", ".").split("\0") if self.decimal == "," else cells
-        try:
-            if foreign not in text and "_" not in text and len(plain) == len(cells):
-                values = np.fromiter(map(float, plain), np.float64, len(cells))
-                if np.isfinite(values).all():
-                    return values
-        except ValueError:
-            pass
-        faults = ((i, self._fault(cell, foreign)) for i, cell in enumerate(cells))
-        raise refuse(*next((i, why) for i, why in faults if why))
+    @functools.cached_property
+    def coded(self) -> tuple[list[str], np.ndarray]:
+        """The distinct cells as written, and each row's index among them."""
+        if self.text is None:
+            values, codes = np.unique(self.numbers, return_inverse=True)
+            spelt = (str(int(v)) if v.dtype == bool else str(v) for v in values)
+            return [label.removesuffix(".0") for label in spelt], codes
+        return distinct(self.text)
 
-    def finish(self) -> None:
-        """Raise if the file never showed what its marks mean."""
-        if self._doubt:
-            raise ValueError(f"{self._doubt}; if it is decimal, say --decimal {self._unusual}")
+    def written(self, row: int) -> str:
+        return str(self.numbers[row]) if self.text is None else self.text[row].as_py()
 
-    def _fault(self, cell: str, foreign: str) -> str:
-        if not cell.strip():
-            return "is empty"
-        try:
-            value = float(cell.replace(",", ".").replace("_", "x"))
-        except ValueError:
-            return "is not a number"
-        if foreign in cell:
-            return f"has a '{foreign}', but the file's decimal mark is '{self.decimal}'"
-        return "" if np.isfinite(value) else "is not finite"
+    def counts(self, rows: np.ndarray) -> dict[str, int]:
+        """How often each cell occurs in some rows."""
+        labels, codes = self.coded
+        counts = np.bincount(codes[rows], minlength=len(labels)).tolist()
+        return {label: count for label, count in zip(labels, counts, strict=True) if count}
+
+    def first(self, count: int) -> "Cells":
+        text = None if self.text is None else self.text[:count]
+        return Cells(self.numbers[:count], self.gaps[:count], text, self.unit)
+
+
+def distinct(text: Any) -> tuple[list[str], np.ndarray]:
+    coded = text.dictionary_encode().combine_chunks()
+    return coded.dictionary.to_pylist(), np.from_dlpack(coded.indices)
+
+
+def stray_words(sheet: Sheet, j: int, cells: Cells, rows: np.ndarray) -> tuple[str, list[str]]:
+    """Where a column of numbers has something else in these rows, and the first few such cells."""
+    found = np.flatnonzero(rows)
+    words = list(dict.fromkeys(cells.written(row) for row in found[:1000].tolist()))
+    if not is_number(word := words[0]):
+        why = "is not a number"
+    elif "inf" in word.lower() or np.isinf(cells.numbers[found[0]]):
+        why = "is not finite"
+    else:
+        unit = f"the column's unit is {cells.unit!r}" if cells.unit else "the column has no unit"
+        why = f"does not fit: the decimal mark is {sheet.decimal or '.'!r}, and {unit}"
+    others = f" (also {some([sheet.where(row) for row in found[1:4]], 3)}" if len(found) > 1 else ""
+    others += f", {len(found):,} cells in all)" if len(found) > 4 else ")" * bool(others)
+    place = f"{sheet.where(found[0])}, column {sheet.handle(j)!r}"
+    return f"{place}: {word[:40]!r} {why}{others}", words
+
+
+def side_by_side(columns: Sequence[np.ndarray], rows: Any = slice(None)) -> np.ndarray:
+    """Some rows of the columns as one row-major array, in blocks that stay in the cache."""
+    chosen = np.arange(len(columns[0]))[rows]
+    result = np.empty((len(chosen), len(columns)), np.result_type(*{c.dtype for c in columns}))
+    for start in range(0, len(chosen), 4096):
+        block = slice(start, start + 4096)
+        index = block if isinstance(rows, slice) else chosen[block]
+        result[block] = np.array([column[index] for column in columns]).T
+    return result

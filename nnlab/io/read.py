@@ -1,76 +1,137 @@
-"""A user's file as features and targets."""
+"""A user's file as columns. Arrow is imported only once there is text to read."""
 
-from collections.abc import Sequence
+import zipfile
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
-from nnlab.io import binary, delimited
+import numpy as np
+
+from nnlab._support import arguments
+from nnlab.io import binary, layout
+from nnlab.io.cells import Cells
 from nnlab.io.files import AnyPath
-from nnlab.io.from_arrays import from_arrays, stored_arrays
-from nnlab.io.from_text import from_text
-from nnlab.io.table import Column, Selection, Selector, Table, position
+from nnlab.io.from_arrays import from_arrays
+from nnlab.io.refusals import refuse
+from nnlab.io.sheet import Column, Sheet
+
+_FOOT = 8  # rows at most, of totals and remarks
 
 
-def read_table(
+def open_sheet(
     path: AnyPath,
-    target: Column | None = -1,
-    drop: Sequence[Column] = (),
+    expected: Collection[str] = (),
     *,
     header: int | bool | None = None,
     decimal: str | None = None,
     labels: AnyPath | None = None,
-) -> Table:
-    """Read a CSV, TSV or whitespace-separated table, or an NPY, NPZ or IDX file, gzipped or not.
-
-    No row is dropped or changed: a bad cell or a ragged row is refused with its line and column.
-
-    Args:
-        target: The target's name or position, or None for no target.
-        drop: Columns to leave out.
-        header: The header's line, from 1, or False for none. By default it is found.
-        decimal: "." or ","; by default the file's first decimal mark.
-        labels: An NPY or IDX file of targets for an NPY or IDX file of features. MNIST's is found
-            by its name.
-    """
-
-    def select(names: list[str] | None, width: int) -> Selection:
-        chosen = None if target is None else position(target, names, width)
-        dropped = [drop] if isinstance(drop, str | int) else drop
-        left_out = {chosen, *(position(column, names, width) for column in dropped)}
-        # A column with no name under a header is a row index, which can give the target away.
-        features = [j for j in range(width) if j not in left_out and (not names or names[j])]
-        if not features:
-            raise ValueError(f"it has {width} column(s), which leaves no features")
-        return Selection(features, chosen)
-
-    return read_selected(path, select, header=header, decimal=decimal, labels=labels)
-
-
-def read_selected(
-    path: AnyPath,
-    select: Selector,
-    expected: Sequence[str] = (),
-    *,
-    header: int | bool | None = None,
-    decimal: str | None = None,
-    labels: AnyPath | None = None,
-) -> Table:
-    """`read_table`, with the columns chosen by a function, and names that mark the header."""
+) -> Sheet:
+    """A file of any format, by its first bytes. A line with the `expected` names is the header."""
     path = Path(path)
-
-    def selected(names: list[str] | None, width: int) -> Selection:
-        try:
-            return select(names, width)
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
-
     if decimal not in (None, ".", ","):
         raise ValueError(f'decimal must be "." or ",", got {decimal!r}')
+    line = None if header is None else arguments.count("header", header + 0, minimum=0)
     with binary.opened(path) as file:
         start = file.read(6)
-        if not (start.startswith((b"\x93NUMPY", b"PK\3\4")) or binary.is_idx(start)):
-            if labels is not None:
-                raise ValueError(f"labels goes with an NPY or IDX file; {path} has its own columns")
-            return from_text(
-                path, delimited.read(path, file, header, decimal, expected), selected, decimal
-            )
-    return from_arrays(path, *stored_arrays(path, start, labels), selected)
+        is_zip = start.startswith(b"PK\3\4")
+        members = zipfile.ZipFile(file).namelist() if is_zip else []
+        is_npz = is_zip and all(name.endswith(".npy") for name in members)
+        if is_npz or start.startswith(b"\x93NUMPY") or binary.is_idx(start):
+            return from_arrays(path, start, labels)
+        if labels is not None:
+            raise ValueError(f"`labels` goes with an NPY or IDX file; {path} has its own columns")
+        if is_zip and not {"[Content_Types].xml", "mimetype"} & set(members):
+            raise ValueError(f"{path} is a zip archive; unpack the table first")
+        file.seek(binary.MAX_BYTES)
+        binary.refuse_past_limit(path, binary.MAX_BYTES + len(file.read(1)))
+        file.seek(0)
+        from nnlab.io import delimited, documents
+
+        if start.startswith(b"PAR1"):
+            return documents.from_parquet(path, file.read())
+        if is_zip or start.startswith(b"\xd0\xcf\x11\xe0"):
+            return documents.from_workbook(path, file.read(), line, decimal, expected)
+        sheet = delimited.from_text(path, file.read(), line, decimal, expected)
+        sheet.decimal = decimal
+        return sheet
+
+
+def positions(sheet: Sheet, columns: Column | Iterable[Column]) -> set[int]:
+    """Where some columns are. Those that are nowhere go into the sheet's problems."""
+    listed = [columns] if isinstance(columns, str | int) else columns
+    return {j for j in map(sheet.position, listed) if j is not None}
+
+
+def target_position(sheet: Sheet, target: Column | None) -> int | None:
+    """Where the target is. Nothing else can be judged without it, so a fault is raised at once."""
+    if target is None:
+        return None
+    if (found := sheet.position(target)) is None:
+        refuse(sheet.path, sheet.problems)
+    if sheet.target is None and sheet.are_images:
+        raise ValueError(f"{sheet.path} holds images with no targets; name their file in `labels`")
+    if sheet.target not in (None, found):
+        raise ValueError(
+            f"{sheet.path} has its targets in an array of their own; leave `target` out"
+        )
+    return found
+
+
+def read_cells(
+    sheet: Sheet, wanted: Sequence[int], gaps: Collection[str] = (), usual: str | None = None
+) -> dict[int, Cells]:
+    """The wanted columns, converted, without the totals and remarks at the table's foot.
+
+    `gaps` are further words for a gap, and `usual` is the decimal mark unless another is shown.
+    """
+    if not len(sheet.columns[0]):
+        refuse(sheet.path, sheet.problems or ["it has no rows"])
+    texts = [j for j in wanted if not isinstance(sheet.columns[j], np.ndarray)]
+    found = {j: _stored(sheet.columns[j]) for j in set(wanted) - set(texts)}
+    if texts:
+        from nnlab.io.convert import convert
+
+        found |= convert(sheet, texts, gaps, usual)
+    if sheet.lines is not None and (rows := _without_foot(sheet, found)) < len(sheet.lines):
+        sheet.notes += [
+            f"line {i} is a total or a remark, and was left out" for i in sheet.lines[rows:]
+        ]
+        found, sheet.lines = (
+            {j: cells.first(rows) for j, cells in found.items()},
+            sheet.lines[:rows],
+        )
+    return found
+
+
+def _stored(numbers: np.ndarray) -> Cells:
+    gaps: Any = np.isnan(numbers) if numbers.dtype.kind == "f" else np.False_
+    return Cells(numbers, np.broadcast_to(gaps, numbers.shape))
+
+
+def _without_foot(sheet: Sheet, columns: dict[int, Cells]) -> int:
+    """The number of rows above the first of those that sum up or comment on the rest."""
+    rows = len(sheet.columns[0])
+    for last in range(rows - 1, max(1, rows - 1 - _FOOT), -1):
+        written = [column[last].as_py() for column in sheet.columns]
+        j = next(j for j, cell in enumerate(written) if cell.strip())
+        is_footer = layout.is_footer(written, sheet.width)
+        if is_footer and written[j] in sheet.columns[j][:last].unique().to_pylist():
+            is_footer = False  # a category such as "average"
+        if not (is_footer or _is_a_sum(last, columns)):
+            break
+        rows = last
+    return rows
+
+
+def _is_a_sum(last: int, columns: dict[int, Cells]) -> bool:
+    """Whether most of a row's numbers are the sums of those above, whatever the row is called."""
+    numeric = [cells.numbers for cells in columns.values() if np.isfinite(cells.numbers[last])]
+    numeric = [numbers for numbers in numeric if numbers[last]]
+    sums = 0
+    for numbers in numeric:
+        above = numbers[:last]
+        with np.errstate(all="ignore"):
+            total = total if np.isfinite(total := above.sum()) else np.nansum(above)
+        is_equal = abs(total - numbers[last]) <= 1e-3 * abs(total)
+        sums += bool(is_equal and np.count_nonzero(np.nan_to_num(above)) >= 4)
+    return 2 * sums > len(numeric)

@@ -3,7 +3,6 @@
 import csv
 import dataclasses
 import functools
-from collections.abc import Iterator
 from typing import IO, Any
 
 import jax
@@ -11,15 +10,16 @@ import numpy as np
 
 from nnlab._support.arrays import Params, row_blocks
 from nnlab.io import files
-from nnlab.io.delimited import is_number
 from nnlab.io.files import AnyPath
-from nnlab.io.read import read_selected
-from nnlab.io.table import Selection, Table, position
+from nnlab.io.refusals import refuse
+from nnlab.io.spelling import is_number
 from nnlab.models import storage
 from nnlab.models.autoencoder import encode
 from nnlab.models.pca import PCA
 from nnlab.networks.network import Network
+from nnlab.tabular import columns
 from nnlab.tabular.scaling import Scaling
+from nnlab.tabular.schema import Schema
 
 OUTPUTS = {
     "classification": ("labels", "probabilities"),
@@ -28,56 +28,6 @@ OUTPUTS = {
     "pca": ("codes", "reconstructions"),
 }
 _BLOCK = 1 << 20
-
-
-@dataclasses.dataclass(frozen=True)
-class Schema:
-    """The training file's columns."""
-
-    task: str
-    names: list[str] | None
-    width: int
-    features: list[int]
-    target: int | None
-    labels: list[str] | None = None
-    decimal: str | None = None
-
-    def read(self, path: AnyPath, with_target: bool = False, **options: Any) -> Table:
-        """The same columns from another file. `options` are those of `read_table`."""
-        if self.decimal == "," and len(self.features) == 1 and not options.get("decimal"):
-            options["decimal"] = ","  # or a lone column of 1,5 would be read as two
-        expected = [self.names[j] for j in self.features] if self.names else []
-        select = functools.partial(self._select, with_target=with_target)
-        table = read_selected(path, select, expected, **options)
-        by_position = [f"{path} has no header, so its columns were matched by position"]
-        notes = [*table.notes, *(by_position if self.names and not table.names else [])]
-        return dataclasses.replace(table, notes=notes)
-
-    def _select(self, names: list[str] | None, width: int, with_target: bool = False) -> Selection:
-        """The same columns in another file: by name if both have a header, else by position."""
-        wanted = self.features + ([self.target] if with_target and self.target is not None else [])
-        if names and self.names:
-            known = {name.casefold() for name in names}
-            if missing := [self.names[j] for j in wanted if self.names[j].casefold() not in known]:
-                raise ValueError(f"it lacks the column(s) {', '.join(map(repr, missing[:12]))}")
-            found = [position(self.names[j], names, width) for j in wanted]
-        elif width == self.width:
-            found = wanted
-        elif not with_target and width == len(wanted):
-            found = list(range(width))
-        elif not with_target and self.target is not None and width == self.width - 1:
-            found = [j - (j > self.target) for j in wanted]
-        else:
-            raise ValueError(
-                f"it has {width} columns, but with no names to match it needs the {self.width} of "
-                "the training file"
-                + ("" if with_target else f", or just the {len(wanted)} features")
-            )
-        count = len(self.features)
-        return Selection(found[:count], found[count] if len(found) > count else None)
-
-    def name(self, column: int | None, otherwise: str) -> str:
-        return self.names[column] if self.names and column is not None else otherwise
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -97,18 +47,29 @@ class TableModel:
             arrays |= {f"table.{side}_{k}": v for k, v in scaling._asdict().items()}
         files.write(path, header | {"table": dataclasses.asdict(self.schema)}, arrays)
 
+    def inputs(self, path: AnyPath, **options: Any) -> tuple[np.ndarray, list[str]]:
+        """The network's inputs for each row of a file, and notes. `options` go to `Schema.read`."""
+        sheet, found, cells = self.schema.read(path, False, **options)
+        rows = np.ones(len(cells[0].gaps), bool)
+        for j, own, coding in zip(found, cells, self.schema.codings, strict=True):
+            columns.check(sheet, j, own, coding, rows, is_new=True)
+        refuse(path, sheet.problems)
+        return self.schema.inputs(cells, rows, self.x_scaling), sheet.notes
+
     def answer(self, x: np.ndarray, output: str) -> np.ndarray:
-        """Probabilities, codes, or values or reconstructions in the table's own units."""
-        return np.concatenate([self._answer(x[rows], output) for rows in row_blocks(x, _BLOCK)])
+        """Probabilities, codes, values in the target's own units, or reconstructed inputs."""
+        with jax.default_matmul_precision("highest"):
+            return np.concatenate([self._answer(x[rows], output) for rows in row_blocks(x, _BLOCK)])
 
     def _answer(self, x: np.ndarray, output: str) -> np.ndarray:
-        z, core, params = self.x_scaling.apply(x), self.core, self.params or {}
+        core, params = self.core, self.params or {}
         if output == "codes":
-            return np.asarray(core.encode(z) if isinstance(core, PCA) else encode(core, params, z))
-        scores = core.decode(core.encode(z)) if isinstance(core, PCA) else core.apply(params, z)
+            return np.asarray(core.encode(x) if isinstance(core, PCA) else encode(core, params, x))
+        scores = core.decode(core.encode(x)) if isinstance(core, PCA) else core.apply(params, x)
         if self.schema.task == "classification":
             return np.asarray(jax.nn.softmax(scores))
-        return (self.y_scaling if output == "values" else self.x_scaling).undo(np.asarray(scores))
+        answers = np.asarray(scores)
+        return self.y_scaling.undo(answers) if output == "values" else answers
 
     def write_csv(self, x: np.ndarray, output: str | None, file: IO[str]) -> None:
         """The answers for the rows of `x`, under a header."""
@@ -117,20 +78,27 @@ class TableModel:
             raise ValueError(
                 f"a {self.schema.task} model writes {' or '.join(options)}, not {output}"
             )
-        csv.writer(file, lineterminator="\n").writerows(self._rows(x, output or options[0]))
+        names, cells = self._columns(x, output or options[0])
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(map(_as_text, names))
+        texts = (map(_as_text, own) if own.dtype == object else own for own in cells)
+        writer.writerows(zip(*texts, strict=True))
 
-    def _rows(self, x: np.ndarray, output: str) -> Iterator[list[Any]]:
+    def _columns(self, x: np.ndarray, output: str) -> tuple[list[str], list[np.ndarray]]:
         schema, answers = self.schema, self.answer(x, output)
-        target, labels = schema.name(schema.target, "prediction"), schema.labels or []
-        header = {
-            "probabilities": [target, *(f"p({label})" for label in labels)],
-            "codes": [f"code{i + 1}" for i in range(answers.shape[1])],
-            "reconstructions": [schema.name(j, f"column{j}") for j in schema.features],
-        }.get(output, [target])
-        yield list(map(_as_text, header))
-        for row in answers:
-            winner = [_as_text(labels[row.argmax()])] if labels else []
-            yield winner if output == "labels" else winner + list(row)
+        target = schema.name(schema.target, "prediction")
+        if output == "codes":
+            return [f"code{i + 1}" for i in range(answers.shape[1])], list(answers.T)
+        if output == "reconstructions":
+            numbers, indicators = np.hsplit(answers, [len(self.x_scaling.mean)])
+            cells = columns.cells_from(schema.codings, self.x_scaling.undo(numbers), indicators)
+            return [schema.name(j, f"column{j}") for j in schema.features], cells
+        if not schema.labels:
+            return [target], list(answers.T)
+        winners = np.array(schema.labels, object)[answers.argmax(1)]
+        if output == "labels":
+            return [target], [winners]
+        return [target, *(f"p({label})" for label in schema.labels)], [winners, *answers.T]
 
 
 def load_table_model(path: AnyPath) -> TableModel:
@@ -139,10 +107,14 @@ def load_table_model(path: AnyPath) -> TableModel:
     core = storage.unpacked(path, header, arrays, [])
     core, params = (core, None) if isinstance(core, PCA) else core
     if "table" not in header:
-        raise ValueError(f"{path} has no column names or scaling; make it with nnlab train --out")
+        raise ValueError(f"{path} has no column names or scaling; save one from nnlab train")
     try:
         x, y = (Scaling(*(arrays[f"table.{s}_{k}"] for k in Scaling._fields)) for s in "xy")
-        return TableModel(Schema(**header["table"]), core, params, x, y)
+        table = header["table"]
+        # Format version 1 knew only columns of numbers, and no gaps.
+        codings = table.get("codings") or [{"fill": mean} for mean in x.mean.tolist()]
+        schema = Schema(**table | {"codings": [columns.Coding(**own) for own in codings]})
+        return TableModel(schema, core, params, x, y)
     except (KeyError, TypeError) as error:
         raise ValueError(f"cannot load {path}: its header is damaged ({error!r})") from error
 

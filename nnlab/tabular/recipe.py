@@ -17,8 +17,9 @@ from nnlab.models.mlp import mlp
 from nnlab.networks.losses import SoftmaxCrossEntropy, SquaredError
 from nnlab.networks.objective import Method, Objective
 from nnlab.networks.penalties import L1, L2, WeightElimination
+from nnlab.tabular import targets
 from nnlab.tabular.model import TableModel
-from nnlab.tabular.problem import Problem
+from nnlab.tabular.problem import Pair, Problem
 from nnlab.training.fit import evaluate
 
 PENALTIES = {"l2": L2, "l1": L1, "elimination": WeightElimination}
@@ -31,7 +32,9 @@ OPTIMIZERS: dict[str, tuple[Callable[..., optax.GradientTransformation], float]]
 }
 MAX_PARAMETERS = 200_000_000
 
-_STEPS, _LEAST_EPOCHS = 2760, 15  # the default length of a run; for the digits, 60 epochs
+_STEPS, _LEAST_EPOCHS = 2760, 15  # the default length of a run; for the digits, about 70 epochs
+_HELD_SHARE, _MOST_HELD, _LEAST_ROWS = 0.15, 10_000, 40  # of the training rows, to stop early on
+_PATIENCE_SHARE, _LEAST_PATIENCE = 0.3, 5  # of the epochs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,18 +50,20 @@ class Recipe:
     optimizer: str = "adam"
     learning_rate: float | None = None
     epochs: int | None = None
+    patience: int | None = None
+    """0 holds no rows out. That is the default if `epochs` is given."""
     batch_size: int | None = None
     method: Method = "backprop"
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for name in ("code", "epochs", "batch_size"):
+        for name, least in {"code": 1, "epochs": 1, "batch_size": 1, "patience": 0}.items():
             if getattr(self, name) is not None:
-                arguments.count(f"--{name.replace('_', '-')}", getattr(self, name))
-        arguments.number("--strength", self.strength)
-        arguments.number("--dropout", self.dropout or 0, below=1)
-        arguments.number("--learning-rate", self.learning_rate or 0)
-        arguments.number("--seed", self.seed, below=2**32)
+                arguments.count(f"`{name}`", getattr(self, name), least)
+        arguments.number("`strength`", self.strength)
+        arguments.number("`dropout`", self.dropout or 0, below=1)
+        arguments.number("`learning_rate`", self.learning_rate or 0)
+        arguments.number("`seed`", self.seed, below=2**32)
 
     def start(self, problem: Problem) -> tuple[Objective, Params]:
         """The objective and the first parameters. In an autoencoder, dropout masks the input."""
@@ -73,7 +78,7 @@ class Recipe:
             net = mlp((*sizes, len(labels) if labels else 1), self.activation, dropout=dropout)
         if net.size > MAX_PARAMETERS:
             raise ValueError(
-                f"--layers gives {net.size:,} parameters; the limit is {MAX_PARAMETERS:,}"
+                f"`layers` gives {net.size:,} parameters; the limit is {MAX_PARAMETERS:,}"
             )
         penalty = None if self.penalty == "none" else PENALTIES[self.penalty](self.strength)
         objective = Objective(net, SoftmaxCrossEntropy() if labels else SquaredError(), penalty)
@@ -81,7 +86,8 @@ class Recipe:
 
     def fit_settings(self, problem: Problem) -> dict[str, Any]:
         """The arguments for `fit`. The learning rate falls along a cosine."""
-        (rows, columns), (build, rate) = problem.train[0].shape, OPTIMIZERS[self.optimizer]
+        data, validation = self._split(problem)
+        (rows, columns), (build, rate) = data[0].shape, OPTIMIZERS[self.optimizer]
         batch_size = self.batch_size or (32 if rows < 10_000 else 128)
         batches = math.ceil(rows / batch_size)
         epochs = self.epochs or max(_LEAST_EPOCHS, min(1000, _STEPS // batches))
@@ -89,7 +95,11 @@ class Recipe:
         rate = (
             rate * min(1, 64 / columns) ** 0.5 if self.learning_rate is None else self.learning_rate
         )
+        patience = self.patience or max(_LEAST_PATIENCE, round(epochs * _PATIENCE_SHARE))
         return {
+            "data": data,
+            "validation": validation,
+            "patience": None if validation is None else patience,
             "optimizer": build(optax.cosine_decay_schedule(rate, float(epochs * batches))),
             "epochs": epochs,
             "batch_size": batch_size,
@@ -97,18 +107,36 @@ class Recipe:
             "method": self.method,
         }
 
+    def _split(self, problem: Problem) -> tuple[Pair, Pair | None]:
+        """The rows to fit, and those to stop early on."""
+        x, y = problem.train
+        is_default = self.patience is None and self.epochs is None and len(x) >= _LEAST_ROWS
+        if not (self.patience or (is_default and problem.schema.task != "autoencoder")):
+            return problem.train, None
+        held = targets.held_out(targets.strata(y), min(_HELD_SHARE, _MOST_HELD / len(x)), self.seed)
+        return ((x[~held], y[~held]), (x[held], y[held])) if held.any() else (problem.train, None)
+
 
 def scores(problem: Problem, model: TableModel, objective: Objective | None) -> dict[str, float]:
-    """How the model does on the test rows. An RMSE is in the target's own units."""
+    """How the model does on the test rows, and how the training rows' majority or mean does.
+
+    An RMSE is in the target's own units.
+    """
     (x, y), task = problem.test, problem.schema.task
     if objective is None or model.params is None:
         rebuilt = model.core.decode(model.core.encode(x))  # type: ignore[union-attr]
         found = {"loss": 0.5 * float(np.square(rebuilt - x, dtype=float).sum(1).mean())}
     else:
         found = evaluate(objective, model.params, problem.test)
-    if task != "classification":
-        variance = float(y.var(0, dtype=float).sum())
-        found |= {"r2": 1 - 2 * found["loss"] / variance} if variance else {}
-    if task == "regression":
-        found["rmse"] = math.sqrt(2 * found["loss"]) * float(problem.y_scaling.scale[0])
-    return {f"test_{name}": value for name, value in found.items()}
+    if task == "classification":
+        baseline = {"accuracy": float((y == np.bincount(problem.train[1]).argmax()).mean())}
+    else:
+        errors = y - problem.train[1].mean(0, dtype=float)
+        baseline = {"loss": 0.5 * float(np.square(errors).sum(1).mean())}
+        for each in (found, baseline):
+            if variance := float(y.var(0, dtype=float).sum()):
+                each["r2"] = 1 - 2 * each["loss"] / variance
+            if task == "regression":
+                each["rmse"] = math.sqrt(2 * each["loss"]) * float(problem.y_scaling.scale[0])
+    both = {"test": found, "baseline": baseline}
+    return {f"{side}_{name}": value for side, own in both.items() for name, value in own.items()}
