@@ -110,7 +110,9 @@ def by_sklearn(case: Case, train: pd.DataFrame, test: pd.DataFrame, **settings) 
     )
     settings |= {"early_stopping": True, "max_iter": 1000}
     model = TransformedTargetRegressor(MLPRegressor(**settings), transformer=StandardScaler())
-    pipeline = make_pipeline(coding, MLPClassifier(**settings) if case.score == "accuracy" else model)
+    pipeline = make_pipeline(
+        coding, MLPClassifier(**settings) if case.score == "accuracy" else model
+    )
     return pipeline.fit(x, train[case.target]).score(test[list(x)], test[case.target])
 
 

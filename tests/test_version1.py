@@ -9,6 +9,7 @@ import optax
 import pandas as pd
 import pytest
 import released
+import safetensors.numpy
 from released import FOLDER, waves
 from support import Gain, assert_close, assert_same_bits
 
@@ -36,6 +37,15 @@ def test_a_table_model_predicts_as_it_did(task, capsys):
     assert main(["predict", f"{FOLDER}/table_{task}.safetensors", f"{FOLDER}/table.csv"]) == 0
     answers = pd.read_csv(io.StringIO(capsys.readouterr().out))
     pd.testing.assert_frame_equal(answers, pd.read_csv(FOLDER / f"table_{task}.csv"), atol=1e-5)
+
+
+def test_a_table_model_fills_a_gap_with_its_mean(tmp_path, capsys):
+    path = FOLDER / "table_regression.safetensors"
+    mean = safetensors.numpy.load_file(path)["table.x_mean"][1]
+    (tmp_path / "t.csv").write_text(f"a,b\n0.5,NA\n0.5,{mean}\n" + "0.5,0.9\n" * 38)
+    assert main(["predict", str(path), str(tmp_path / "t.csv")]) == 0
+    _, filled, given, other, *_ = capsys.readouterr().out.split()
+    assert filled == given != other
 
 
 @pytest.mark.parametrize(

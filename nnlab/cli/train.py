@@ -79,7 +79,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("training")
     add("--optimizer", "--optimiser", choices=OPTIMIZERS, help="from optax")
-    add("--learning-rate", type=float, help="at the start (default: by optimiser and columns)")
+    add(
+        "--learning-rate", type=float, help="at the start (default: by optimiser, rows and columns)"
+    )
     add("--epochs", type=int, help="(default: stop early, within about 2,800 steps or 15 epochs)")
     add(
         "--patience",

@@ -1,6 +1,5 @@
 """Cells of text from a delimited file. Libraries do the decoding and the splitting."""
 
-import codecs
 import csv
 import io
 import itertools
@@ -9,10 +8,10 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
+from bs4 import UnicodeDammit
 
 from nnlab.io.layout import SAMPLE, Layout, Row, typical, used
 from nnlab.io.rows import gathered, layout_of, sheet_of, without_empty
@@ -21,7 +20,6 @@ from nnlab.io.spelling import is_number
 
 MAX_LINE = 1 << 22  # characters
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _SEPARATORS = "\t;,| "  # of equally good ones, the first
 _OTHER_FORMATS = {
     "ARFF": r"(?i)(\s*%.*\n)*\s*@relation\b",
@@ -36,11 +34,10 @@ def from_text(
     path: Path, data: bytes, header: int | None, decimal: str | None, expected: Collection[str]
 ) -> Sheet:
     """A CSV, TSV or space-separated file."""
-    found = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=np.inf).best()
-    if found is None:
-        raise ValueError(f"{path} is not text in UTF-8, UTF-16 or cp1252; save it as CSV UTF-8")
-    encoding = found.encoding
-    data = (data if encoding == "utf_8" else str(found).encode()).removeprefix(codecs.BOM_UTF8)
+    # By the byte-order mark, or else the first that fits. A statistical guess can spoil UTF-8.
+    found = UnicodeDammit(data, user_encodings=["utf-8", "cp1252"])
+    encoding = found.original_encoding
+    data = found.markup if encoding == "utf-8" else (found.unicode_markup or "").encode()
     del found
     if b"\r" in data:
         data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
@@ -50,7 +47,7 @@ def from_text(
     head = list(itertools.islice(filter(str.strip, _lines(path, data)), SAMPLE))
     separator = _separator(head, decimal, expected)
     top = list(itertools.islice(_rows(path, data, separator), SAMPLE))
-    is_aligned = separator == "\t" and _is_aligned(top)
+    is_aligned = separator == "\t" and bool(top) and _is_aligned(top)
     rows = _rows(path, data, separator)
     if is_aligned:
         top, rows = list(map(without_empty, top)), map(without_empty, rows)
@@ -58,8 +55,8 @@ def from_text(
     columns = None if is_aligned else _regular(data, separator, shape, top[shape.first].line)
     sheet = sheet_of(path, shape, *columns or gathered(rows, shape, top, separator))
     sheet.separator = separator
-    if encoding == "cp1252":
-        sheet.notes.append("the text is not UTF-8, and was read as cp1252")
+    if not str(encoding).startswith("utf"):
+        sheet.notes.append(f"the text is not UTF-8, and was read as {encoding}")
     return sheet
 
 
@@ -108,15 +105,16 @@ def _separator(head: list[str], decimal: str | None, expected: Collection[str]) 
             continue
         if rows and (length := typical(map(len, rows))) > 1:
             cells = [cell for row in rows if len(row) == length for cell in row if cell]
-            found = list(filter(is_number, cells))
+            found = [cell for cell in cells if is_number(cell) and len(cell.split()) == 1]
             steadiness[separator] = sum(len(row) == length for row in rows)
-            numbers[separator] = sum(map(len, found)) / steadiness[separator]
+            numbers[separator] = sum(map(len, found))
             shares[separator] = len(found) / max(1, len(cells))
     steady = [s for s, count in steadiness.items() if 2 * count > max(steadiness.values())]
     best = max((s for s in steady if s != " "), key=numbers.__getitem__, default=None)
-    if " " in steady and (best is None or shares[" "] > max(0.5, shares[best])):
-        return " "
-    return best or "\t"
+    if " " not in steady or best is None:
+        return best or (" " if steady else "\t")
+    # Text has spaces of its own, so they win only where they make most cells numbers.
+    return " " if numbers[" "] > numbers[best] and shares[" "] >= max(0.5, shares[best]) else best
 
 
 def _is_aligned(top: list[Row]) -> bool:
@@ -135,14 +133,17 @@ def _regular(data: bytes, separator: str, shape: Layout, line: int) -> tuple[Any
     names = list(map(str, range(shape.length)))
     end = len(data) - next(i for i, byte in enumerate(reversed(data)) if byte != ord("\n"))
     start = sum(map(len, itertools.islice(io.BytesIO(data), line - 1)))
+    block = max(1 << 20, min(1 << 26, 4096 * shape.length))  # bytes; some hundred rows at least
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(pa.py_buffer(data)[start : min(end + 1, len(data))]),
-            pyarrow.csv.ReadOptions(block_size=MAX_LINE, column_names=names),
+            pyarrow.csv.ReadOptions(block_size=block, column_names=names),
             pyarrow.csv.ParseOptions(
                 delimiter=separator, newlines_in_values=has_quotes, ignore_empty_lines=False
             ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            pyarrow.csv.ConvertOptions(
+                check_utf8=False, column_types=dict.fromkeys(names, pa.string())
+            ),
         )
     except pa.ArrowInvalid:
         return None

@@ -31,7 +31,7 @@ def from_workbook(
         refuse_past_limit(path, sum(member.file_size for member in members))
     try:
         book = python_calamine.CalamineWorkbook.from_filelike(io.BytesIO(data))
-        pages = map(book.get_sheet_by_name, book.sheet_names)
+        pages = (book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names)
         page = next((page for page in pages if page.start), None)
     except python_calamine.CalamineError as error:
         raise ValueError(f"{path} is not a workbook that can be read; save it as CSV") from error

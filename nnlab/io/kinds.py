@@ -66,7 +66,7 @@ def unlabelled(cells: Cells, asked: Collection[str] = (), as_written: bool = Fal
         if is_numeric(cells, ~cells.gaps) or answers >= set(map(str.lower, others)):
             return cells.gaps
         are_codes = all(re.fullmatch("[A-Z]{2}", label) for label in others)
-        least = 2 / 3 * sum(others.values()) / len(others)
+        least = 2 / 3 * sum(others.values()) / len(others) - 1
         labels = {s for s in labels & {"NA", "Na", "na"} if are_codes or spelt[s] >= least}
     written, codes = cells.coded
     return cells.gaps & ~np.array([label in labels for label in written])[codes]

@@ -214,8 +214,9 @@ def _signs_of_names(row: Row, body: _Body) -> int:
     series = list(numbers.values())
     is_ordered = len(set(series)) == len(series) > 1 and sorted(series) in (series, series[::-1])
     others = [list(_numbers(r.cells, numbers).values()) for r in body.rows[-20:] if r != row]
-    is_a_run = _is_a_run(series) and 10 * sum(map(_is_a_run, others)) <= len(others)
-    is_a_run = is_a_run and (len(others) >= 3 or series[0] == 0 or series[0] > 1900)
+    is_usual = len(others) > 1 and 10 * sum(map(_is_a_run, others)) > len(others)
+    is_a_run = _is_a_run(series) and not is_usual
+    is_a_run = is_a_run and (len(others) > 2 or series[0] == 0 or series[0] > 1900)
     odd = sum(_is_odd(row.cells[j], numbers[j], body.others(row, j)) for j in numbers)
     is_odd = len(set(series)) == len(series) > 1 and 2 * odd > len(series)
     has_new_words = is_ordered and bool(recurring) and not any(recurring)

@@ -88,6 +88,9 @@ def sheet_of(path: Path, shape: Layout, columns: list[Any], lines: np.ndarray) -
             break
     else:
         columns, lines = [column.filter(~blank) for column in columns], lines[~blank]
-    while len(columns) > 1 and not (names and names[-1]) and not filled(columns[-1]).any():
-        columns, names = columns[:-1], names and names[:-1]
-    return Sheet(path, columns, names, lines, notes=shape.notes, problems=shape.problems)
+    width = len(columns)
+    while width > 1 and not (names and names[width - 1]) and not filled(columns[width - 1]).any():
+        width -= 1
+    sheet = Sheet(path, columns[:width], names and names[:width], lines, spare=columns[width:])
+    sheet.notes, sheet.problems = shape.notes, shape.problems
+    return sheet

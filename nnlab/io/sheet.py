@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -34,6 +35,8 @@ class Sheet:
     target: int | None = None
     """The column of targets, if the file keeps them apart."""
     are_images: bool = False
+    spare: Sequence[Any] = ()
+    """Empty columns at the end, which closing separators make."""
     notes: list[str] = dataclasses.field(default_factory=list)
     problems: list[str] = dataclasses.field(default_factory=list)
 

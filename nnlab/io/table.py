@@ -83,7 +83,7 @@ def _targets(sheet: Sheet, j: int, cells: Cells, rows: np.ndarray) -> np.ndarray
     if not (cells.words & rows).any() and not (cells.gaps & rows).any():
         if not kinds.would_merge(cells, rows):
             return cells.numbers[rows]
-    elif cells.text is None or (
+    elif np.isinf(cells.numbers).any() or (
         len(np.unique(cells.numbers)) > 10 and kinds.is_numeric(cells, rows)
     ):
         sheet.problems.append(f"{stray_words(sheet, j, cells, cells.words)[0]}; mend it")

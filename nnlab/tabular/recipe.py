@@ -34,6 +34,7 @@ MAX_PARAMETERS = 200_000_000
 
 _STEPS, _LEAST_EPOCHS = 2760, 15  # the default length of a run; for the digits, about 70 epochs
 _HELD_SHARE, _MOST_HELD, _LEAST_ROWS = 0.15, 10_000, 40  # of the training rows, to stop early on
+_OUTPUT_SCALE = 0.1  # of the last layer's first weights
 _PATIENCE_SHARE, _LEAST_PATIENCE = 0.3, 5  # of the epochs
 
 
@@ -82,7 +83,15 @@ class Recipe:
             )
         penalty = None if self.penalty == "none" else PENALTIES[self.penalty](self.strength)
         objective = Objective(net, SoftmaxCrossEntropy() if labels else SquaredError(), penalty)
-        return objective, jax.jit(net.init)(jax.random.split(jax.random.key(self.seed))[0])
+
+        def init(key: jax.Array) -> Params:
+            params, last = net.init(key), f"dense{len(sizes)}"
+            if problem.schema.task != "autoencoder":
+                # A few hundred rows cannot train a random function away, so start near a constant.
+                params[last]["w"] *= _OUTPUT_SCALE
+            return params
+
+        return objective, jax.jit(init)(jax.random.split(jax.random.key(self.seed))[0])
 
     def fit_settings(self, problem: Problem) -> dict[str, Any]:
         """The arguments for `fit`. The learning rate falls along a cosine."""
@@ -91,10 +100,10 @@ class Recipe:
         batch_size = self.batch_size or (32 if rows < 10_000 else 128)
         batches = math.ceil(rows / batch_size)
         epochs = self.epochs or max(_LEAST_EPOCHS, min(1000, _STEPS // batches))
-        # A step moves a unit's score by more, the more inputs it has.
-        rate = (
-            rate * min(1, 64 / columns) ** 0.5 if self.learning_rate is None else self.learning_rate
-        )
+        # A step moves a unit's score by more, the more inputs it has. Few rows overfit quickly.
+        rate *= min(1, 64 / columns) ** 0.5
+        rate *= 1 if validation is None else np.clip(rows / 2000, 0.1, 1).item() ** 0.5
+        rate = rate if self.learning_rate is None else self.learning_rate
         patience = self.patience or max(_LEAST_PATIENCE, round(epochs * _PATIENCE_SHARE))
         return {
             "data": data,

@@ -58,10 +58,12 @@ class Schema:
 
         `options` are those of `open_sheet`.
         """
-        if self.decimal == "," and len(self.features) == 1 and not options.get("decimal"):
-            options["decimal"] = ","  # or a lone column of 1,5 would be read as two
         expected = [self.names[j] for j in self.features if self.names[j]] if self.names else []
         sheet = open_sheet(path, expected, **options)
+        is_lone = self.decimal == "," == sheet.separator and len(self.features) == 1
+        if is_lone and not any(map(sheet.named, expected)):  # a column of 1,5 was read as two
+            options["decimal"] = options.get("decimal") or ","
+            sheet = open_sheet(path, expected, **options)
         wanted = self.features + ([self.target] if with_target and self.target is not None else [])
         by_name = sheet.names and self.names
         found = self._by_name(sheet, wanted) if by_name else self._by_position(sheet, wanted)
@@ -87,6 +89,8 @@ class Schema:
         return [matches(j, self.name(j, ""))[0] for j in wanted]
 
     def _by_position(self, sheet: Sheet, wanted: list[int]) -> list[int]:
+        if not sheet.names and sheet.width < len(wanted):  # the last features are all gaps
+            sheet.columns += sheet.spare
         own = [j for j in range(sheet.width) if not sheet.is_unnamed(j)]
         is_whole = len(wanted) > len(self.features)
         if len(own) == self.width:

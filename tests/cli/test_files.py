@@ -1,12 +1,14 @@
 import io
 import json
+import re
+import shlex
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import nnlab
-from nnlab.cli import main
+from nnlab.cli import main, train
 
 RNG = np.random.default_rng(0)
 KIND = np.arange(150) % 3
@@ -24,7 +26,7 @@ def command(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
     def command(line, status=0):
-        assert main(line.split()) == status
+        assert main(shlex.split(line)) == status
         out, err = capsys.readouterr()
         assert not status or (out, err.count("\n")) == ("", 1)
         if status or "--json" in line:
@@ -43,6 +45,7 @@ def test_classify_save_and_predict_by_name(command, tmp_path):
         150,
         1,
     )
+    assert (summary["target"], summary["baseline_accuracy"]) == ("kind", 1 / 3)
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
     assert nnlab.load("m")[0].output_shape == (3,)
 
@@ -74,15 +77,50 @@ def test_regression_answers_in_the_targets_units(unit, command):
     assert summary["test_r2"] > 0.99
     errors = command("predict m test.csv").y.to_numpy() - table.y[120:]
     assert summary["test_rmse"] == pytest.approx(np.sqrt(np.mean(errors**2)), rel=1e-3)
+    errors = table.y[:120].mean() - table.y[120:]
+    assert summary["baseline_rmse"] == pytest.approx(np.sqrt(np.mean(errors**2)), rel=1e-3)
 
 
 @pytest.mark.parametrize("model", ["pca", "autoencoder"])
 def test_codes_and_reconstructions(model, command):
-    FEATURES.assign(kind="x").to_csv("train.csv", index=False)
-    assert command(f"train train.csv --model {model} --drop kind --out m --json")["test_r2"] > 0.99
+    table = FEATURES.drop(columns="same").assign(kind="=x")
+    table.assign(name=[f"n{i}" for i in range(150)]).to_csv("train.csv")
+    assert command(f"train train.csv --model {model} --out m --json")["test_r2"] > 0.99
     assert command("predict m train.csv").shape == (150, 2)
     rebuilt = command("predict m train.csv --write reconstructions")
-    pd.testing.assert_frame_equal(rebuilt, FEATURES, rtol=0, atol=0.2)
+    pd.testing.assert_frame_equal(rebuilt, table.assign(kind="'=x"), rtol=0, atol=0.2)
+
+
+def test_a_saved_model_codes_new_rows_as_it_coded_the_training_rows(command, tmp_path, capsys):
+    table = FEATURES[["a"]].assign(colour=np.array(["red", "blue", "red"])[KIND])
+    table.assign(kind=np.array(["3.1", "3.10", "007"])[KIND]).to_excel("train.xlsx")
+    assert main(["train", "train.xlsx", "--out", "m"]) == 0
+    out = capsys.readouterr().out
+    for part in ("0 +left out: an exported index", "colour +2 categories +0", "of column 'kind'"):
+        assert re.search(part, out)
+    assert out.endswith("test accuracy 100.00% (always answering the majority: 33.33%)\n")
+    (tmp_path / "new.csv").write_text("colour,a\nred,0\nblue,?\npink,2.5")
+    assert main(["predict", "m", "new.csv"]) == 0
+    out, err = capsys.readouterr()
+    assert out.split() == ["kind", "3.1", "3.10", "007"]
+    assert "'a': 1 gap" in err
+    assert "'colour': 1 cell" in err
+
+
+@pytest.mark.parametrize("choice", [0, -1])
+def test_one_refusal_lists_every_problem_and_its_advice_works(choice, command, monkeypatch):
+    table = FEATURES[["a"]].round(4).astype(str).assign(b="1,234", y=np.arange(150) % 30)
+    table["it's odd"] = table.a
+    table.loc[7, "a"], table.loc[9, "it's odd"] = "not known", "-x"
+    table.to_csv("t.csv", index=False, sep=";")
+    problems = re.split(r"\(\d\) ", command("train t.csv --target y", 1))[1:]
+    flag = r"--\w+[ =](?:'[^']*'(?:\"'\"'[^']*')*|[.,]|[-\w]+)"
+    assert len(problems) == 4
+    ways = [re.findall(flag, problem) for problem in problems]
+    advice = " ".join(own[-1 if "--decimal ." in own else choice] for own in ways)
+    monkeypatch.setattr(train, "_train", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        command(f"train t.csv --target y --json {advice}")
 
 
 @pytest.mark.parametrize(

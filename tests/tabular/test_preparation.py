@@ -1,19 +1,49 @@
+import os
+from pathlib import Path
+
 import numpy as np
+import pandas as pd
 import pytest
 
-from nnlab.datasets import read_table
-from nnlab.tabular import problem, targets
+from nnlab.tabular import columns, targets
+from nnlab.tabular.model import TableModel
+from nnlab.tabular.problem import Choices, from_file
+from nnlab.tabular.recipe import Recipe
 from nnlab.tabular.scaling import standardising
+
+RNG = np.random.default_rng(0)
+NOISE = RNG.standard_normal(600).round(4)
 
 
 @pytest.fixture
-def table_of(tmp_path):
-    def table_of(labels):
-        rows = "".join(f"{i},{label}\n" for i, label in enumerate(labels))
-        (tmp_path / "t.csv").write_text("x,y\n" + rows)
-        return read_table(tmp_path / "t.csv")
+def prepare(tmp_path):
+    """From columns, or a file's text. There is a column x of noise and a target y unless given."""
 
-    return table_of
+    def prepare(text=None, columns=None, test=None, **choices):
+        if text is None:
+            rows = len(next(iter(columns.values())))
+            features = {"x": NOISE[:rows]} | {k: v for k, v in columns.items() if k != "y"}
+            frame = pd.DataFrame(features | {"y": columns.get("y", np.arange(rows) % 2)})
+            text = frame.to_csv(index=False)
+        (tmp_path / "t.csv").write_text(text, "utf-8")
+        if test:
+            (tmp_path / "test.csv").write_text(test, "utf-8")
+        return from_file(
+            tmp_path / "t.csv", Choices(test=test and tmp_path / "test.csv", **choices)
+        )
+
+    return prepare
+
+
+@pytest.fixture
+def inputs(tmp_path):
+    def inputs(problem, text, **options):
+        (tmp_path / "new.csv").write_text(text, "utf-8")
+        model = TableModel(problem.schema, None, None, problem.x_scaling, problem.y_scaling)
+        x, notes = model.inputs(tmp_path / "new.csv", **options)
+        return x.tolist(), " ".join(notes)
+
+    return inputs
 
 
 def test_standardising_keeps_its_digits_and_leaves_constants_alone():
@@ -28,53 +58,201 @@ def test_standardising_keeps_its_digits_and_leaves_constants_alone():
 @pytest.mark.parametrize("seed", range(5))
 def test_the_split_is_stratified_and_seeded(seed):
     groups = np.random.default_rng(seed).permutation(np.repeat(range(4), [100, 50, 5, 1]))
-    mask = targets.held_out(groups, seed)
+    mask = targets.held_out(groups, 0.2, seed)
     assert np.bincount(groups[mask], minlength=4).tolist() == [20, 10, 1, 0]
-    assert (mask == targets.held_out(groups, seed)).all()
-    assert (mask != targets.held_out(groups, seed + 1)).any()
+    assert (mask == targets.held_out(groups, 0.2, seed)).all()
+    assert (mask != targets.held_out(groups, 0.2, seed + 1)).any()
 
 
-def test_only_training_rows_set_the_scaling(table_of):
-    table = table_of(np.arange(50) ** 2 / 7)
-    ready = problem.from_tables(*problem.schema_of(table, "mlp", None), table, None, 0, True)
+def test_only_training_rows_set_the_scaling(prepare):
+    ready = prepare(columns={"y": np.arange(50) ** 2 / 7})
     for train, test in zip(ready.train, ready.test, strict=True):
         assert (train.mean(), train.std()) == pytest.approx((0, 1), abs=1e-6)
         assert abs(np.r_[train, test].mean()) > 1e-4
 
 
+MIXED = "size,colour,ok,y\n1,red,True,a\n?,blue,False,b\n3,Red,TRUE,a\n8,,False,b\n9,red,True,\n"
+
+
+def test_columns_are_coded_by_the_training_rows_alone(prepare, inputs):
+    ready = prepare(MIXED, test="y,ok,colour,size\na,True,green,99\nb,False,blue,NA", scale=False)
+    # size; its flag; blue, red and no colour; false and true
+    assert ready.train[0].tolist() == [
+        [1, 0, 0, 1, 0, 0, 1],
+        [3, 1, 1, 0, 0, 1, 0],
+        [3, 0, 0, 1, 0, 0, 1],
+        [8, 0, 0, 0, 1, 1, 0],
+    ]
+    assert ready.test[0].tolist() == [[99, 0, 0, 0, 0, 0, 1], [3, 1, 1, 0, 0, 1, 0]]
+    assert ready.uses == [
+        ("size", "number", 1),
+        ("colour", "2 categories", 1),
+        ("ok", "true or false", 0),
+        ("y", "target: 2 classes", 0),
+    ]
+    assert "1 row(s) without a target" in ready.notes[0]
+
+    x, notes = inputs(ready, "OK;size;colour\n1;2,5;pink\nfalse;NaN;RED\n0;1;pink")
+    assert x == [[2.5, 0, 0, 0, 0, 0, 1], [3, 1, 0, 1, 0, 1, 0], [1, 0, 0, 0, 0, 1, 0]]
+    assert "'colour': 2 cell(s) have a category that was not learnt ('pink')" in notes
+    assert inputs(ready, "1,red,")[0] == [[1, 0, 0, 1, 0, 0, 0]]
+    with pytest.raises(ValueError, match="line 3, column 'size': 'big' is not a number"):
+        inputs(ready, "size,colour,ok\n1,red,True\nbig,red,True")
+
+
+DAYS = pd.date_range("2020-01-01", periods=20).repeat(2)
+
+
 @pytest.mark.parametrize(
-    ("labels", "task", "classes"),
+    ("name", "cells", "taken_for"),
     [
-        (["+1", "-1", "1.0"] * 4, "classification", ["-1", "+1"]),
-        ([10, 2, 1] * 4, "classification", ["1", "2", "10"]),
-        (["NA", "1", "2"] * 4, "classification", ["1", "2", "NA"]),
-        (range(12), "regression", None),
-        ([0.5, 1.5, 2.5] * 4, "regression", None),
+        ("a", range(892, 932), "left out: a row counter"),
+        ("a", RNG.permutation(40), "left out: a row counter"),
+        ("a", np.sort(RNG.choice(60, 40, replace=False)), "left out: a row counter"),
+        ("CustomerId", RNG.choice(10**8, 40, replace=False), "left out: a row counter"),
+        ("paid", RNG.choice(10**6, 40, replace=False), "number"),
+        ("store_id", RNG.integers(0, 5, 40), "number"),
+        ("Unnamed: 0", RNG.integers(0, 5, 40), "left out: an exported index"),
+        *(
+            ("a", DAYS.strftime(form), "left out: dates")
+            for form in ("%F", "%d.%m.%Y", "%m/%d/%y %H:%M", "%d-%b-%Y", "%B %d, %Y", "%Y%m%d")
+        ),
+        ("a", [f"person {i % 37}" for i in range(40)], "left out: text that is nearly unique"),
+        (
+            "a",
+            [*range(28), *(f"PC {i}" for i in range(12))],
+            "left out: text that is nearly unique",
+        ),
+        ("a", ["2", "3", "4", "5more"] * 10, "4 categories"),
+        ("a", ["10-19", "20-29"] * 20, "2 categories"),
+        ("a", ["A", "a", "None", "none"] * 10, "3 categories"),
+        ("a", ["5%", "7.5%"] * 20, "number, 12% as 0.12"),
     ],
 )
-def test_the_task_follows_the_target(labels, task, classes, table_of):
-    schema, _ = problem.schema_of(table_of(labels), "mlp", None)
-    assert (schema.task, schema.labels) == (task, classes)
+def test_what_a_column_is_taken_for(name, cells, taken_for, prepare):
+    assert prepare(columns={name: cells}).uses[1].taken_for == taken_for
+    assert 1 in prepare(columns={name: cells}, keep=[name]).schema.features
+
+
+def test_a_kept_date_is_a_number_of_days(prepare, inputs):
+    ready = prepare(columns={"day": DAYS}, keep=["day"], drop=["x"], scale=False)
+    assert inputs(ready, "day\n1970-01-03 12:00:00\n1969-12-31")[0] == [[2.5], [-1]]
+
+
+def test_the_rarest_categories_share_no_input(prepare, monkeypatch):
+    monkeypatch.setattr(columns, "MAX_CATEGORIES", 2)
+    ready = prepare(columns={"a": list("zzzzbbbbc") * 9})
+    assert ready.schema.codings[1].categories == ["b", "z"]
+
+
+@pytest.mark.parametrize("count", [1, 20])
+def test_a_stray_word_is_refused_however_often_it_occurs(count, prepare):
+    cells = {"a": [*NOISE[:40], *["lost"] * count]}
+    with pytest.raises(ValueError, match=r"line 42, column 'a': 'lost' is not .*gap=\['lost'\]"):
+        prepare(columns=cells)
+    assert prepare(columns=cells, gap=["lost"]).uses[1] == ("a", "number", count)
+
+
+def test_a_number_can_mark_a_gap(prepare):
+    assert prepare(columns={"a": [-999, *NOISE[:9]]}, gap=["-999"]).uses[1].filled == 1
 
 
 @pytest.mark.parametrize(
-    ("labels", "message"),
-    [([*range(20), "NA"], "line 22: the target 'NA'"), (["yes", "Yes", "no"] * 4, "only in case")],
+    ("y", "classes", "rows"),
+    [
+        (["+1", "-1", "1.0"] * 4, ["-1", "+1"], 12),
+        ([10, 2, 1] * 4, ["1", "2", "10"], 12),
+        ([*range(15)] * 4, list(map(str, range(15))), 60),
+        (["3.1", "3.10", "3.2"] * 4, ["3.1", "3.10", "3.2"], 12),
+        (["007", "7", "8"] * 4, ["007", "7", "8"], 12),
+        ([2**53, 2**53 + 1] * 6, [str(2**53), str(2**53 + 1)], 12),
+        (["NA", "1", "2"] * 4, ["1", "2"], 8),
+        (["NA", "yes", "no"] * 4, ["no", "yes"], 8),
+        (["NA", "?", *["male", "female"] * 5], ["female", "male"], 10),
+        (["NA", "NA", *["EU", "AS"] * 5], ["AS", "EU", "NA"], 12),
+        (["NA", "None", "Some"] * 4, ["NA", "None", "Some"], 12),
+        (range(12), None, 12),
+        ([0.5, 1.5, 2.5] * 4, None, 12),
+        ([*NOISE[:20], "NA", "2.5", "2.50"], None, 22),
+        ([f"${price:,}" for price in range(149_000, 190_000, 1000)] * 4, None, 164),
+        ((40 + 6 * NOISE).astype(int), None, 600),
+    ],
 )
-def test_a_doubtful_target_needs_the_option(labels, message, table_of):
-    with pytest.raises(ValueError, match=message):
-        problem.schema_of(table_of(labels), "mlp", None)
-    assert len(problem.schema_of(table_of(labels), "mlp", "classification")[0].labels) == len(
-        set(labels)
-    )
+def test_the_task_follows_the_target(y, classes, rows, prepare):
+    ready = prepare(columns={"y": y})
+    assert (ready.schema.labels, len(ready.train[1]) + len(ready.test[1])) == (classes, rows)
+    assert ready.schema.task == ("classification" if classes else "regression")
 
 
-def test_a_second_file_is_read_by_what_the_first_showed(tmp_path):
-    path = tmp_path / "t.csv"
-    path.write_text("x;y\n1,5;a\n2,5;b")
-    schema, _ = problem.schema_of(read_table(path), "mlp", None)
-    for text in ("x\n1,1\n1,9", "1,1\n1,9", "2024;X\n7;1,1\n8;1,9"):
-        path.write_text(text)
-        table = schema.read(path)
-        assert table.x.tolist() == [[1.1], [1.9]]
-        assert bool(table.notes) == ("x" not in text.lower())
+@pytest.mark.parametrize(
+    ("y", "message"),
+    [
+        ([*range(20), "lost"] * 2, "line 22, column 'y': 'lost' is not a number"),
+        (["yes", "Yes", "no"] * 4, "only in case"),
+        ([*range(18, 54)] * 8, "36 whole values from 18 to 53"),
+        ([*range(60)] * 3, "60 whole values"),
+        ([*range(300)] * 2, "300 whole values"),
+        ([f"{i}kg" for i in range(30)] * 2, "text with 30 values"),
+    ],
+)
+def test_a_doubtful_target_needs_the_option(y, message, prepare):
+    with pytest.raises(ValueError, match=f"{message}.*task='classification'"):
+        prepare(columns={"y": y})
+    assert len(prepare(columns={"y": y}, task="classification").schema.labels) == len(set(y))
+
+
+def test_the_test_files_labels_match_by_value_unless_that_is_unsafe(prepare):
+    assert prepare(columns={"y": [1, 2] * 4}, test="x,y\n0,2.000\n0,1.0\n0,").test[1].tolist() == [
+        1,
+        0,
+    ]
+    with pytest.raises(ValueError, match=r"line 2: the training file lacks the label\(s\) '07'"):
+        prepare(columns={"y": ["007", "7"] * 4}, test="x,y\n0,07")
+
+
+def test_a_table_of_words_shows_whether_it_has_a_header(prepare):
+    body = "low,small,no\nhigh,big,yes\nlow,big,no\n" * 4
+    assert prepare(body).schema.names is None
+    assert prepare("price,size,buy\n" + body).schema.names == ["price", "size", "buy"]
+    with pytest.raises(ValueError, match="could be names or data"):
+        prepare("low,size,buy\n" + body)
+
+
+def test_a_second_file_is_read_by_what_the_first_showed(prepare, inputs):
+    ready = prepare("x;y\n" + "1,5;a\n2,5;b\n" * 4, scale=False)
+    for text in ("x\n1,25\n1,5", "1,25\n1,5", "2024;X\n7;1,250\n8;1,500", "x,z\n1.25,1\n1.5,2"):
+        x, notes = inputs(ready, text)
+        assert (x, bool(notes)) == ([[1.25], [1.5]], "x" not in text.lower())
+
+
+def test_an_exported_index_never_stands_in_for_a_feature(prepare, inputs):
+    ready = prepare("1.5,2,a\n2.5,7,b\n" * 4, scale=False)
+    assert inputs(ready, ",p,q\n0,3.5,4\n1,5.5,6")[0] == [[3.5, 4], [5.5, 6]]
+
+
+def test_early_stopping_holds_out_training_rows_only(prepare):
+    ready = prepare(columns={"y": NOISE[::-1][:100]})
+    settings = Recipe().fit_settings(ready)
+    parts = [settings[part][0].ravel().tolist() for part in ("data", "validation")]
+    assert sorted(parts[0] + parts[1]) == sorted(ready.train[0].ravel().tolist())
+    assert (len(parts[1]), bool(settings["patience"])) == (12, True)
+    for recipe in (Recipe(epochs=9), Recipe(patience=0)):
+        assert recipe.fit_settings(ready)["validation"] is None
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "rows", "features"),
+    [
+        ("penguins.csv", "species", 344, range(1, 8)),
+        ("penguins.csv", "sex", 333, [0, 1, 2, 3, 4, 5, 7]),
+        ("glass.data", None, 214, range(1, 10)),
+        ("seeds_dataset.txt", None, 210, range(7)),
+    ],
+)
+def test_public_tables_as_published(name, target, rows, features):
+    path = Path(os.environ.get("NNLAB_DATA", "no such folder")) / "tables" / name
+    if not path.is_file():
+        pytest.skip(f"needs $NNLAB_DATA/tables/{name}")
+    ready = from_file(path, Choices(target=target))
+    assert (len(ready.train[0]) + len(ready.test[0]), ready.schema.features) == (rows, [*features])
+    assert ready.schema.task == "classification"
