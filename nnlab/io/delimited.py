@@ -20,6 +20,7 @@ from nnlab.io.spelling import is_number
 
 MAX_LINE = 1 << 22  # characters
 
+_SAMPLE_SIZE = 1 << 20  # characters, past which fewer rows show the layout
 _SEPARATORS = "\t;,| "  # of equally good ones, the first
 _OTHER_FORMATS = {
     "ARFF": r"(?i)(\s*%.*\n)*\s*@relation\b",
@@ -45,8 +46,9 @@ def from_text(
         if re.match(pattern, data[: 1 << 16].decode(errors="ignore")):
             raise ValueError(f"{path} is {name}, which nnlab does not read; convert it to CSV")
     head = list(itertools.islice(filter(str.strip, _lines(path, data)), SAMPLE))
+    sample = min(SAMPLE, max(20, _SAMPLE_SIZE // max(map(len, head), default=1)))
     separator = _separator(head, decimal, expected)
-    top = list(itertools.islice(_rows(path, data, separator), SAMPLE))
+    top = list(itertools.islice(_rows(path, data, separator), sample))
     is_aligned = separator == "\t" and bool(top) and _is_aligned(top)
     rows = _rows(path, data, separator)
     if is_aligned:
@@ -95,7 +97,7 @@ def _separator(head: list[str], decimal: str | None, expected: Collection[str]) 
         name.casefold() for name in expected
     }:
         return "\t"
-    head = head[-max(5, 100_000 // len(head[-1])) :] if head else []
+    head = head[-max(3, 50_000 // len(head[-1])) :] if head else []
     commas_are_decimal = decimal == "," and not re.search(r'"[^"\n]*\d,\d', "".join(head))
     steadiness, numbers, shares = {}, {}, {}
     for separator in _SEPARATORS.replace(",", "") if commas_are_decimal else _SEPARATORS:
@@ -109,12 +111,16 @@ def _separator(head: list[str], decimal: str | None, expected: Collection[str]) 
             steadiness[separator] = sum(len(row) == length for row in rows)
             numbers[separator] = sum(map(len, found))
             shares[separator] = len(found) / max(1, len(cells))
-    steady = [s for s, count in steadiness.items() if 2 * count > max(steadiness.values())]
-    best = max((s for s in steady if s != " "), key=numbers.__getitem__, default=None)
-    if " " not in steady or best is None:
-        return best or (" " if steady else "\t")
+    others = (separator for separator in steadiness if separator != " ")
+    best = max(others, key=lambda own: (steadiness[own], numbers[own]), default=None)
+    if best is None or " " not in steadiness:
+        return best or (" " if steadiness else "\t")
+    if steadiness[" "] > 2 * steadiness[best]:
+        return " "
     # Text has spaces of its own, so they win only where they make most cells numbers.
-    return " " if numbers[" "] > numbers[best] and shares[" "] >= max(0.5, shares[best]) else best
+    is_better = numbers[" "] > numbers[best] and shares[" "] >= max(0.5, shares[best])
+    is_tabbed = best == "\t" and shares[best] >= 0.5
+    return " " if is_better and steadiness[" "] >= steadiness[best] and not is_tabbed else best
 
 
 def _is_aligned(top: list[Row]) -> bool:

@@ -14,7 +14,7 @@ def from_arrays(path: Path, start: bytes, labels: AnyPath | None) -> Sheet:
     """Targets that are kept apart count as the last column."""
     x, y = _stored(path, start, labels)
     is_table, x = x.ndim <= 2, np.asarray(as_array(str(path), x)).reshape(len(x), -1)
-    sheet = Sheet(path, list(x.T), are_images=not is_table, decimal=".")
+    sheet = Sheet(path, list(np.ascontiguousarray(x.T)), are_images=not is_table, decimal=".")
     if y is not None:
         if y.shape not in ((len(x),), (len(x), 1)):
             raise ValueError(f"{path} has {len(x)} rows, but its targets have shape {y.shape}")

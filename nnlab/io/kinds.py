@@ -10,6 +10,7 @@ from nnlab.io.cells import Cells
 from nnlab.io.spelling import TRUTHS, is_number, plain_label
 
 _FEW = 10  # distinct numbers, up to which they may be categories beside words such as "5more"
+_MANY = 100  # distinct numbers, past which 2.5 beside 2.50 is only untidy
 _KEY = re.compile(r"(?i:(?:^|[\W_])(?:id|idx|index|key|no|nr|row|rownames|#)\.?)$|[a-z]I[Dd]$")
 
 
@@ -83,4 +84,4 @@ def would_merge(cells: Cells, rows: np.ndarray) -> bool:
         spellings[value].add(plain_label(labels[code]))
     is_exact = all(abs(value) < 2**53 or not min(s).isdecimal() for value, s in spellings.items())
     collide = any(len(each) > 1 for each in spellings.values())
-    return not is_exact or (collide and len(own) <= max(_FEW, rows.sum() / 4))
+    return not is_exact or (collide and len(own) <= max(_FEW, min(_MANY, rows.sum() / 4)))

@@ -12,10 +12,9 @@ from nnlab.io.spelling import TRUTHS, amount, is_date, is_gap, is_number
 
 SAMPLE = 200  # rows from which the layout is judged
 
-_CELLS = 40_000  # at most, from which the columns' kinds are judged
-_SUMMARY = re.compile(
-    r"((grand|sub)[- ]?)?(totals?|totale?|totaal|sum|summe|suma|gesamt|mean|average)( \(.*\))?:?",
-    re.IGNORECASE,
+_COLUMNS = 200  # at most, likewise
+_TOTAL = re.compile(
+    r"((grand|sub)[- ]?)?(totals?|totale|totaal|sum|summe|suma|gesamt)( \(.*\))?:?", re.IGNORECASE
 )
 
 
@@ -44,12 +43,16 @@ def used(cells: Sequence[str]) -> int:
     return next((j for j in range(len(cells), 0, -1) if cells[j - 1].strip()), 0)
 
 
-def is_footer(cells: Sequence[str], width: int) -> bool:
-    """Whether a row below the table is a remark or a summary, and not a row that was cut short."""
-    own = [cell.strip() for cell in cells if cell.strip()]
-    is_remark = " " in " ".join(own) and not any(map(_is_value, own))
-    is_remark &= (len(own) == 1 < width - 1 and own[0] == cells[0].strip()) or len(cells) != width
-    return is_remark or bool(own and _SUMMARY.fullmatch(own[0]))
+def footer_word(cells: Sequence[str], width: int) -> int | None:
+    """The cell that shows a last row to be a summary or a remark, and not data cut short."""
+    own = {j: cell.strip() for j, cell in enumerate(cells) if cell.strip()}
+    for j, cell in own.items():
+        if _TOTAL.fullmatch(cell) or (cell.lower() in ("mean", "average") and len(own) < width):
+            return j
+    is_alone = list(own) == [0] and (width > 2 or len(cells) == 1)
+    is_brief = is_alone or 2 * len(cells) <= width
+    is_prose = " " in "".join(own.values()) and not any(map(_is_value, own.values()))
+    return min(own) if is_brief and is_prose else None
 
 
 def find(path: Path, top: list[Row], header: int | None, expected: Collection[str]) -> Layout:
@@ -77,7 +80,7 @@ def find(path: Path, top: list[Row], header: int | None, expected: Collection[st
             raise ValueError(f"{path} has no row near its top for {option('header', header)}")
         names, first = _unhashed(rows[at].cells, body.length), at + 1
         names = names[: max(used(names), min(len(names), body.length))]
-        if first < len(rows) and body.holds_units(rows[first].cells):
+        if first < len(rows) and body.holds_units(rows[first]):
             first += 1
         if len(names) == body.length - 1 and body.starts_with_row_names():
             names = ["", *names]  # as R writes a table
@@ -99,20 +102,22 @@ class _Body:
 
     def __init__(self, rows: list[Row]) -> None:
         self.length = typical(len(row.cells) for row in rows)
-        fitting = [row for row in rows if len(row.cells) == self.length]
-        self.rows = fitting[-max(12, _CELLS // self.length) :]
+        self.rows = [row for row in rows if len(row.cells) == self.length]
         self.width = max(used(row.cells) for row in self.rows)
-        self.numeric = []
-        """The columns of numbers, dates or truth values, in which a name stands out."""
-        for j in range(self.width):
-            cells = [row.cells[j] for row in self.rows[-40:] if not is_gap(row.cells[j])]
-            if cells and 2 * sum(map(_is_value, cells)) >= len(cells):
-                self.numeric.append(j)
+        self.numeric: dict[int, set[str]] = {}
+        """The columns of numbers, dates or truth values, and the words that are usual in them."""
+        self.texts = []
+        for j in sorted({*range(min(self.width, _COLUMNS)), self.width - 1}):
+            cells = [row.cells[j] for row in self.rows if not is_gap(row.cells[j])]
+            if cells and 2 * sum(map(_is_value, cells[-40:])) >= len(cells[-40:]):
+                self.numeric[j] = {cell for cell, n in collections.Counter(cells).items() if n > 2}
+            else:
+                self.texts.append(j)
 
     def count(self, cells: list[str]) -> tuple[int, int]:
         """How many values and how many words a row has where values belong."""
-        own = [cells[j] for j in self.numeric if j < len(cells) and not is_gap(cells[j])]
-        values = sum(map(_is_value, own))
+        own = [j for j in self.numeric if j < len(cells) and not is_gap(cells[j])]
+        values = sum(cells[j] in self.numeric[j] or _is_value(cells[j]) for j in own)
         return values, len(own) - values
 
     def is_good(self, cells: list[str]) -> bool:
@@ -128,9 +133,10 @@ class _Body:
             return 2 * values <= len(self.numeric)
         return not values and used(cells) == 1 < self.width and (words > 0 or " " in cells[0])
 
-    def holds_units(self, cells: list[str]) -> bool:
-        values, words = self.count(cells)
-        return not values and words >= max(2, len(self.numeric) / 2)
+    def holds_units(self, row: Row) -> bool:
+        values, words = self.count(row.cells)
+        is_wordy = not values and words >= max(2, len(self.numeric) / 2)
+        return is_wordy and not any(self.recurring(row))
 
     def starts_with_row_names(self) -> bool:
         rows = [row.cells for row in self.rows]
@@ -142,7 +148,7 @@ class _Body:
 
     def recurring(self, row: Row) -> list[bool]:
         """For each column of a few repeated words, whether the row's cell is one of them."""
-        texts = sorted(set(range(self.width)) - set(self.numeric))
+        texts = (j for j in self.texts if j < len(row.cells))
         columns = ((j, self.others(row, j)) for j in texts if not is_gap(row.cells[j]))
         return [row.cells[j] in own for j, own in columns if 0 < 2 * len(set(own)) <= len(own)]
 
@@ -184,7 +190,9 @@ def _header(rows: list[Row], body: _Body) -> tuple[int, bool]:
         # A title as wide as the table is set off by a blank line, or has fewer words.
         if len(names) > 1 and names[0].line + 1 < names[1].line == top[-1].line:
             return names[1].line, True
-        return max(names[:3], key=lambda row: body.count(row.cells)[1]).line, True
+        best = max(names[:3], key=lambda row: body.count(row.cells)[1])
+        is_like_data = set(body.recurring(best)) == {True} and body.count(best.cells)[1] == 1
+        return best.line, not is_like_data
     # A line of words that is one cell off, just above the data, is R's header or a faulty one.
     data = next((row for row in rows if not body.is_title(row.cells)), rows[0])
     above = [row for row in wordy if row.line < data.line and row.line not in comments]

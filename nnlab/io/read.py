@@ -30,7 +30,9 @@ def open_sheet(
     path = Path(path)
     if decimal not in (None, ".", ","):
         raise ValueError(f'decimal must be "." or ",", got {decimal!r}')
-    line = None if header is None else arguments.count("header", header + 0, minimum=0)
+    line = int(header) if isinstance(header, bool) else header
+    if line is not None:
+        line = arguments.count("`header`", line, minimum=0)
     with binary.opened(path) as file:
         start = file.read(6)
         is_zip = start.startswith(b"PK\3\4")
@@ -93,13 +95,9 @@ def read_cells(
 
         found |= convert(sheet, texts, gaps, usual)
     if sheet.lines is not None and (rows := _without_foot(sheet, found)) < len(sheet.lines):
-        sheet.notes += [
-            f"line {i} is a total or a remark, and was left out" for i in sheet.lines[rows:]
-        ]
-        found, sheet.lines = (
-            {j: cells.first(rows) for j, cells in found.items()},
-            sheet.lines[:rows],
-        )
+        foot, sheet.lines = sheet.lines[rows:].tolist(), sheet.lines[:rows]
+        sheet.notes += [f"line {i} is a total or a remark, and was left out" for i in foot]
+        found = {j: cells.first(rows) for j, cells in found.items()}
     return found
 
 
@@ -113,11 +111,9 @@ def _without_foot(sheet: Sheet, columns: dict[int, Cells]) -> int:
     rows = len(sheet.columns[0])
     for last in range(rows - 1, max(1, rows - 1 - _FOOT), -1):
         written = [column[last].as_py() for column in sheet.columns]
-        j = next(j for j, cell in enumerate(written) if cell.strip())
-        is_footer = layout.is_footer(written, sheet.width)
-        if is_footer and written[j] in sheet.columns[j][:last].unique().to_pylist():
-            is_footer = False  # a category such as "average"
-        if not (is_footer or _is_a_sum(last, columns)):
+        j = layout.footer_word(written, sheet.width)
+        is_a_category = j is not None and written[j] in sheet.columns[j][:last].unique().to_pylist()
+        if (j is None or is_a_category) and not _is_a_sum(last, columns):
             break
         rows = last
     return rows
@@ -125,13 +121,14 @@ def _without_foot(sheet: Sheet, columns: dict[int, Cells]) -> int:
 
 def _is_a_sum(last: int, columns: dict[int, Cells]) -> bool:
     """Whether most of a row's numbers are the sums of those above, whatever the row is called."""
-    numeric = [cells.numbers for cells in columns.values() if np.isfinite(cells.numbers[last])]
-    numeric = [numbers for numbers in numeric if numbers[last]]
-    sums = 0
-    for numbers in numeric:
-        above = numbers[:last]
-        with np.errstate(all="ignore"):
-            total = total if np.isfinite(total := above.sum()) else np.nansum(above)
-        is_equal = abs(total - numbers[last]) <= 1e-3 * abs(total)
-        sums += bool(is_equal and np.count_nonzero(np.nan_to_num(above)) >= 4)
-    return 2 * sums > len(numeric)
+    own = [c.numbers for c in columns.values() if np.isfinite(c.numbers[last]) and c.numbers[last]]
+    misses, stands_out = 0, False
+    for numbers in own:
+        above = numbers[:last][np.isfinite(numbers[:last])]
+        with np.errstate(over="ignore", invalid="ignore"):
+            is_equal = abs(above.sum() - numbers[last]) <= 1e-3 * abs(numbers[last])
+        if is_equal and np.count_nonzero(above) >= 4:
+            stands_out |= bool(abs(numbers[last]) > np.abs(above).max())
+        elif 2 * (misses := misses + 1) >= len(own):
+            return False
+    return stands_out

@@ -61,7 +61,8 @@ def gathered(rows: Iterator[Row], shape: Layout, top: list[Row], separator: str)
         columns = zip(*(row.cells for row in block), strict=True)
         chunks.append([strings(cells) for cells in columns])
     last = lines[-1].max(initial=0)
-    footer = [row.line for row in ragged if row.line > last and layout.is_footer(row.cells, width)]
+    below = (row for row in ragged if row.line > last)
+    footer = [row.line for row in below if layout.footer_word(row.cells, width) is not None]
     if footer:
         shape.notes.append(f"below the table and passed over: line {some(footer)}")
     if ragged := [row for row in ragged if row.line not in footer]:

@@ -12,12 +12,13 @@ from nnlab.io import kinds
 from nnlab.io.cells import Cells, stray_words
 from nnlab.io.refusals import option, some
 from nnlab.io.sheet import Sheet
-from nnlab.io.spelling import CURRENCIES, is_date, is_gap, is_number, plain_label
+from nnlab.io.spelling import CURRENCIES, is_date, is_number, plain_label
 
 MAX_CATEGORIES = 1000
 
 _LEAST_CATEGORIES, _CELLS = 50, 1 << 27  # a long table keeps fewer, to bound its memory
 _ALIASES = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+_DAY = re.compile(r"\d{4}(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])")
 _ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([ T]\d\d:\d\d(:\d\d)?)?)?")
 
 
@@ -41,7 +42,11 @@ class Coding:
     def __str__(self) -> str:
         if self.kind == "category":
             count = len(self.categories)
-            return "true or false" if kinds.is_boolean(self.categories) else f"{count:,} categories"
+            return (
+                "true or false"
+                if kinds.is_boolean(self.categories)
+                else f"{count:,} categor{'y' if count == 1 else 'ies'}"
+            )
         unit = "12% as 0.12" if self.unit == "%" else self.unit and f"in {self.unit}"
         return "date, in days" if self.kind == "date" else ", ".join(filter(None, ["number", unit]))
 
@@ -159,17 +164,10 @@ def _categories(cells: Cells, rows: np.ndarray) -> list[str]:
 
 def _are_dates(cells: Cells) -> bool:
     """Whole numbers such as 20240131."""
-    if (
-        cells.text is None
-        or not 19000101
-        <= (head := cells.numbers[:1000])[~cells.gaps[:1000]].min(initial=1e9)
-        < 21e6
-    ):
+    head = cells.numbers[:1000][~cells.gaps[:1000]]
+    if not len(head) or not 19e6 < head.min() <= head.max() < 21e6:
         return False
-    day = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])")
-    return all(
-        day.fullmatch(label.strip()) or is_gap(label) for label in cells.first(len(head)).coded[0]
-    )
+    return all(_DAY.fullmatch(f"{value:.10g}") for value in head.tolist())
 
 
 def _days(cells: Cells) -> np.ndarray:

@@ -122,4 +122,5 @@ def load_table_model(path: AnyPath) -> TableModel:
 @functools.cache
 def _as_text(cell: str) -> str:
     """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{cell}" if cell.startswith(tuple("=+-@\t\r")) and not is_number(cell) else cell
+    is_formula = cell.startswith(tuple("=+-@\t\r")) and not (is_number(cell) and " " not in cell)
+    return f"'{cell}" if is_formula else cell

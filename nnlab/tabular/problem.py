@@ -92,8 +92,16 @@ def from_file(path: AnyPath, choices: Choices) -> Problem:
     refuse(path, sheet.problems)
 
     schema = Schema(
-        *(task, sheet.names, sheet.width, list(codings), target, list(codings.values()), labels),
-        *(sheet.decimal or choices.decimal, sheet.separator, list(choices.gap)),
+        task=task,
+        names=sheet.names,
+        width=sheet.width,
+        features=list(codings),
+        target=target,
+        codings=list(codings.values()),
+        labels=labels,
+        decimal=sheet.decimal,
+        separator=sheet.separator,
+        gaps=list(choices.gap),
     )
     cells = [found[j] for j in codings]
     held, notes = (cells, y, rows & ~train), sheet.notes
@@ -109,12 +117,9 @@ def from_file(path: AnyPath, choices: Choices) -> Problem:
         return x, y[rows] if labels else y_scaling.apply(y[rows]) if is_supervised else x
 
     if target is not None:
-        kind = (
-            f"{len(labels):,} classes"
-            if labels
-            else is_supervised and Coding(unit=found[target].unit)
-        )
-        uses[target] = Use(sheet.handle(target), f"target: {kind or 'not used'}")
+        kind = f"{len(labels):,} classes" if labels else "not used"
+        kind = str(Coding(unit=found[target].unit)) if task == "regression" else kind
+        uses[target] = Use(sheet.handle(target), f"target: {kind}")
     listed = [uses.get(j, Use(sheet.handle(j), "left out: as asked")) for j in range(sheet.width)]
     return Problem(
         schema, reason, pair(cells, y, train), pair(*held), x_scaling, y_scaling, notes, listed

@@ -1,5 +1,6 @@
 """Whether targets are classes or quantities, and the split that follows from that."""
 
+import re
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -53,9 +54,10 @@ def choose_task(
     if len(values) == 2:
         task = "classification"
     elif not (values % 1).any() and rows.sum() >= 2 * len(values):
-        task = (
-            "regression" if cells.unit and len(values) > _FEW else _of_whole_numbers(values, sizes)
-        )
+        if any(re.fullmatch(r"0\d+", label) for label in cells.counts(rows)):
+            return "classification", "the target is a code with leading zeros"
+        if not cells.unit or len(values) <= _FEW:
+            task = _of_whole_numbers(values, sizes)
     if task is None:
         sheet.problems.append(
             f"{name} has {len(values):,} whole values from {values[0]:.0f} to {values[-1]:.0f}, "

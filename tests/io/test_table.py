@@ -98,6 +98,8 @@ def test_gzip_and_choosing_columns(read):
         (CLEAN.replace("\n7", "\n#7"), "line 4, column 'width'"),
         (CLEAN.replace(",NA", ',"NA'), "line 3: a quotation mark"),
         (CLEAN + CLEAN, "line 5, column 'width'"),
+        ("oops,a\n" + "1,a\n2,b\n" * 3, "line 1 could be names or data"),
+        ("x,z,y\n-,-,a\n" + "1,2,a\n2,3,b\n" * 3, "line 2, column 'x'"),
         (BODY.replace("20", "2O"), "line 1 could be names or data"),
         ("NA,NA,None\n" + BODY, "line 1, column 0"),
         ("1.5,20\n" + BODY, "line 1: 2 cells"),
@@ -206,6 +208,13 @@ def test_numbers_as_people_write_them(cells, numbers, read):
     assert read("a,y\n" + "".join(f"{cell},x\n" for cell in cells)).x[:, 0].tolist() == numbers
 
 
+@pytest.mark.parametrize("label", ["2,4-D", "1991 W06"])
+@pytest.mark.parametrize("separator", ["\t", ";"])
+def test_a_label_does_not_decide_the_separator(separator, label, read):
+    table = read(f"n{separator}kind\n" + f"5{separator}{label}\n" * 3)
+    assert (table.names, table.y.tolist()) == (["n", "kind"], [label] * 3)
+
+
 def test_either_answer_settles_a_decimal_mark(read):
     text = "a;b\n1,234;x\n12,500;y\n950;x"
     assert read(text, decimal=",").x[:, 0].tolist() == [1.234, 12.5, 950]
@@ -219,6 +228,7 @@ def test_a_total_goes_by_its_sums_and_a_category_stays(read):
     table = read(rows + "10,36,Yhteensä\n")
     assert (len(table.x), table.notes) == (4, ["line 6 is a total or a remark, and was left out"])
     assert len(read(rows + "10,35,good\n").x) == 5
+    assert len(read("a,y\n1,p\n-1,q\n1,p\n-1,q\n1,q\n1,p").x) == 6
     assert len(read("y,a\ngood,1\naverage,2\npoor,2\naverage,3", "y").x) == 4
 
 

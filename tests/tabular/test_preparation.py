@@ -166,6 +166,7 @@ def test_a_number_can_mark_a_gap(prepare):
         (["3.1", "3.10", "3.2"] * 4, ["3.1", "3.10", "3.2"], 12),
         (["007", "7", "8"] * 4, ["007", "7", "8"], 12),
         ([2**53, 2**53 + 1] * 6, [str(2**53), str(2**53 + 1)], 12),
+        ([f"{i:03}" for i in range(30)] * 3, [f"{i:03}" for i in range(30)], 90),
         (["NA", "1", "2"] * 4, ["1", "2"], 8),
         (["NA", "yes", "no"] * 4, ["no", "yes"], 8),
         (["NA", "?", *["male", "female"] * 5], ["female", "male"], 10),
@@ -214,6 +215,7 @@ def test_a_table_of_words_shows_whether_it_has_a_header(prepare):
     body = "low,small,no\nhigh,big,yes\nlow,big,no\n" * 4
     assert prepare(body).schema.names is None
     assert prepare("price,size,buy\n" + body).schema.names == ["price", "size", "buy"]
+    assert prepare("5more,no\n2,yes\n3,no\n4,no\n" * 5).schema.names is None
     with pytest.raises(ValueError, match="could be names or data"):
         prepare("low,size,buy\n" + body)
 
