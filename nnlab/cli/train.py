@@ -82,7 +82,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--learning-rate", type=float, help="at the start (default: by optimiser, rows and columns)"
     )
-    add("--epochs", type=int, help="(default: stop early, within about 2,800 steps or 15 epochs)")
+    add("--epochs", type=int, help="(default: by the rows, with early stopping)")
     add(
         "--patience",
         type=int,

@@ -78,6 +78,8 @@ def _shown_mark(columns: list[Any], separator: str | None) -> str | None:
     votes = collections.Counter[str]()
     for text in columns:
         votes += _shows(text[: max(3, _HEAD_CELLS // len(columns))])
+        if votes.total() >= _HEAD_CELLS:
+            break
     if not votes and (separator == ";" or any(_holds(text, ",") for text in columns)):
         for text in (text for text in columns if _holds(text, ",") or _holds(text, ".")):
             votes += _shows(text)

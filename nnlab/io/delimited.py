@@ -106,7 +106,7 @@ def _separator(head: list[str], decimal: str | None, expected: Collection[str]) 
         except csv.Error:  # a cell past the module's limit
             continue
         if rows and (length := typical(map(len, rows))) > 1:
-            cells = [cell for row in rows if len(row) == length for cell in row if cell]
+            cells = [cell for row in rows if len(row) == length for cell in row[:SAMPLE] if cell]
             found = [cell for cell in cells if is_number(cell) and len(cell.split()) == 1]
             steadiness[separator] = sum(len(row) == length for row in rows)
             numbers[separator] = sum(map(len, found))

@@ -32,7 +32,7 @@ OPTIMIZERS: dict[str, tuple[Callable[..., optax.GradientTransformation], float]]
 }
 MAX_PARAMETERS = 200_000_000
 
-_STEPS, _LEAST_EPOCHS = 2760, 15  # the default length of a run; for the digits, about 70 epochs
+_STEPS, _MOST_STEPS, _LEAST_EPOCHS = 2760, 30_000, 15  # the default length of a run
 _HELD_SHARE, _MOST_HELD, _LEAST_ROWS = 0.15, 10_000, 40  # of the training rows, to stop early on
 _OUTPUT_SCALE = 0.1  # of the last layer's first weights
 _PATIENCE_SHARE, _LEAST_PATIENCE = 0.3, 5  # of the epochs
@@ -99,7 +99,10 @@ class Recipe:
         (rows, columns), (build, rate) = data[0].shape, OPTIMIZERS[self.optimizer]
         batch_size = self.batch_size or (32 if rows < 10_000 else 128)
         batches = math.ceil(rows / batch_size)
-        epochs = self.epochs or max(_LEAST_EPOCHS, min(1000, _STEPS // batches))
+        epochs = max(_LEAST_EPOCHS, min(1000, _STEPS // batches))
+        if validation is not None:  # which ends a run early, so it may be long if steps are cheap
+            epochs = max(epochs, min(100, _MOST_STEPS * 64 // max(64, columns) // batches))
+        epochs = self.epochs or epochs
         # A step moves a unit's score by more, the more inputs it has. Few rows overfit quickly.
         rate *= min(1, 64 / columns) ** 0.5
         rate *= 1 if validation is None else np.clip(rows / 2000, 0.1, 1).item() ** 0.5
