@@ -23,8 +23,11 @@ def is_numeric(cells: Cells, rows: np.ndarray) -> bool:
     filled, words = sum(counts.values()), sum(counts.values()) - sum(numbers.values())
     if len(numbers) <= _FEW and (cells.words & rows).sum() >= max(4, filled / 20):
         return False
-    # Many numbers beside one or two words, however often those occur; or mostly numbers.
-    if len(numbers) > _FEW and len(counts) - len(numbers) <= 2:
+    # Many numbers beside a few words, however often those occur. Or mostly fractions, which
+    # unlike ticket numbers are measurements. Or nearly all numbers.
+    if len(numbers) > _FEW and len(counts) - len(numbers) <= _FEW // 2:
+        return True
+    if len(numbers) > _FEW and 2 * (cells.numbers[rows] % 1 > 0).sum() > filled:
         return True
     return words <= max(filled / 10, min(3, filled / 2))
 

@@ -192,7 +192,7 @@ def _header(rows: list[Row], body: _Body) -> tuple[int, bool]:
             return names[1].line, True
         best = max(names[:3], key=lambda row: body.count(row.cells)[1])
         is_like_data = set(body.recurring(best)) == {True} and body.count(best.cells)[1] == 1
-        return best.line, not is_like_data
+        return best.line, not is_like_data or sum(row.cells == best.cells for row in rows) > 1
     # A line of words that is one cell off, just above the data, is R's header or a faulty one.
     data = next((row for row in rows if not body.is_title(row.cells)), rows[0])
     above = [row for row in wordy if row.line < data.line and row.line not in comments]

@@ -76,7 +76,7 @@ def gathered(rows: Iterator[Row], shape: Layout, top: list[Row], separator: str)
 
 
 def sheet_of(path: Path, shape: Layout, columns: list[Any], lines: np.ndarray) -> Sheet:
-    """Without the rows that a spreadsheet pads, or the columns that closing separators make."""
+    """Without padding rows and repeated headers, or the columns that closing separators make."""
 
     def filled(column: Any) -> np.ndarray:
         return (
@@ -89,6 +89,14 @@ def sheet_of(path: Path, shape: Layout, columns: list[Any], lines: np.ndarray) -
             break
     else:
         columns, lines = [column.filter(~blank) for column in columns], lines[~blank]
+    again = np.full(len(lines), bool(names))  # the header, where files were joined end to end
+    for column, name in zip(columns, names or (), strict=False):
+        if again.any():
+            same = pc.equal(pc.utf8_trim_whitespace(column), strings([name])[0])
+            again &= np.from_dlpack(same.cast(pa.int8()).combine_chunks()) > 0
+    if len(columns) > 1 and again.any():
+        shape.notes.append(f"the header again, and passed over: line {some(lines[again].tolist())}")
+        columns, lines = [column.filter(~again) for column in columns], lines[~again]
     width = len(columns)
     while width > 1 and not (names and names[width - 1]) and not filled(columns[width - 1]).any():
         width -= 1

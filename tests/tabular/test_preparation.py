@@ -258,3 +258,16 @@ def test_public_tables_as_published(name, target, rows, features):
     ready = from_file(path, Choices(target=target))
     assert (len(ready.train[0]) + len(ready.test[0]), ready.schema.features) == (rows, [*features])
     assert ready.schema.task == "classification"
+
+
+@pytest.mark.parametrize("words", [["low", "lost", "n.d."] * 9, [f"({i}.5)" for i in range(20)]])
+def test_measurements_with_many_strays_are_refused_and_not_left_out(words, prepare):
+    with pytest.raises(ValueError, match=r"line 62, column 'a': .* is not a number"):
+        prepare(columns={"a": [*NOISE[:60], *words]})
+
+
+def test_files_joined_end_to_end_lose_only_the_second_header(prepare):
+    part = pd.DataFrame({"a": NOISE[:20], "y": ["u", "v"] * 10}).to_csv(index=False)
+    problem = prepare(part * 2)
+    assert (problem.schema.labels, len(problem.train[0]) + len(problem.test[0])) == (["u", "v"], 40)
+    assert problem.notes == ["the header again, and passed over: line 22"]
