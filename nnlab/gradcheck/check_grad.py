@@ -67,12 +67,8 @@ def check_grad(
     except search.UNTRACEABLE as error:
         if not allow:
             raise
-        raise ValueError("allow needs a function that JAX can trace, as under jit") from error
-    origins: list[Origin] = []
-    notes = [*report.notes, *[f"Taken at their word: {', '.join(sorted(allow))}."] * bool(allow)]
-    if report.verdict == "fail" and grad is not None:
-        origins = [search.of_whole(grad, "rule", "passed as grad=, it is not the gradient of f")]
-    elif report.verdict == "fail":
-        origins, remarks = search.origins(f, params, report, allow)
-        notes += remarks
+        raise ValueError(stops.NEEDS_A_TRACE) from error
+    origins, remarks = search.origins(f, params, grad, report, allow)
+    taken = [f"Taken at their word: {', '.join(sorted(allow))}."] * bool(allow)
+    notes = [*report.notes, *taken, *remarks]
     return dataclasses.replace(CheckedGradient(**vars(report)), notes=notes, origins=origins)

@@ -87,6 +87,10 @@ class Parameters:
         """In the dtypes given."""
         self.on_device = any(isinstance(leaf, jax.Array) for leaf in self._all)
 
+    def cast(self, dtype: Any = None) -> list[np.ndarray]:
+        """`values` in `dtype`, or as JAX takes them."""
+        return [x.astype(jax.dtypes.canonicalize_dtype(dtype or x.dtype)) for x in self.values]
+
     def rebuilt(self, values: Sequence[Any]) -> Any:
         """`params` with these in the place of `values`."""
         leaves = list(self._all)

@@ -5,18 +5,16 @@ A row is a frozen dataclass with `verdict`, `reason`, `doubt`, `sensitivity`, `z
 """
 
 import dataclasses
-import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
-import jax
 import numpy as np
 
 from nnlab.gradcheck.diagnosis import first_not_finite, relative_error
 from nnlab.gradcheck.doubts import KINKS, Doubt
 from nnlab.gradcheck.leaves import Leaves, eps_of
 from nnlab.gradcheck.probes import nearby, norm, ratio
+from nnlab.tracing.sites import raising_line
 
 Row = TypeVar("Row", bound=Any)
 _Result = TypeVar("_Result")
@@ -30,7 +28,6 @@ MOST_NOISE = 1e-3
 
 _FLOOR = 1e-9  # two right formulas can differ by this much in float64,
 _FLOOR_NARROW = 1e-6  # and by this much with a float32 constant or a solver's tolerance
-_LIBRARIES = Path(jax.__file__).parent, Path(__file__).parent.parent
 
 
 def floor_for(precision: Any, narrow_constants: bool) -> float:
@@ -92,9 +89,7 @@ def widest(wide: Callable[[], _Result], as_given: Callable[[], _Result]) -> tupl
 
 def described(error: Exception) -> str:
     """An exception's type, its first line, and the user's line that raised it."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [f for f in frames if not any(map(Path(f.filename).is_relative_to, _LIBRARIES))]
-    where = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+    where = f" at {line}" if (line := raising_line(error)) else ""
     first_line = str(error).strip().partition("\n")[0].rstrip(".: ")
     return f"{type(error).__name__}{where}: {first_line}"
 

@@ -163,9 +163,9 @@ def examined(
     f: Callable[..., Any], params: Any, grad: Callable[..., Any] | None
 ) -> Iterator[Subject]:
     """The subject, in float64 unless `f` only runs in the dtypes given."""
-    _check_function("f", f)
+    check_function("f", f)
     if grad is not None:
-        _check_function("grad", grad)
+        check_function("grad", grad)
     code = Code(f, grad, Parameters(params))
     with full_precision() as callers_x64, contextlib.ExitStack() as settings:
 
@@ -178,7 +178,8 @@ def examined(
         yield subject
 
 
-def _check_function(name: str, function: Any) -> None:
+def check_function(name: str, function: Any) -> None:
+    """Raise unless `function` takes one argument."""
     if not callable(function):
         raise ValueError(
             f"{name} must be a function of params, got a {type(function).__name__}. {_SEVERAL}"

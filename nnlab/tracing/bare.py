@@ -6,14 +6,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import source_info_util
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxpr_as_fun, jaxprs_in_params, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params, primitives
 
-from nnlab.tracing import dtypes, programs
+from nnlab.tracing import dtypes, programs, rounds
 from nnlab.tracing.cache import bounded_jit
 from nnlab.tracing.jaxprs import WITH_RULE, as_call, equations, rewritten
+from nnlab.tracing.sites import Site, own_line
 
-_MOST_ROUNDS = 10_000  # after one round too many, a later loop may never be content
 _JAXS_OWN = {
     value
     for module in (primitives, jax.lax, jax.lax.linalg)
@@ -29,7 +28,7 @@ class BareProgram:
         jaxpr, consts, shapes = programs.trace(function, *args)
         self.has_rules = any(map(_is_rule, equations(jaxpr)))
         self.iterates = any(eqn.primitive is primitives.while_p for eqn in equations(jaxpr))
-        bare = rewritten(jaxpr, _without_rule)
+        bare = without_rules(jaxpr)
         self._program = programs.program_of(bare, consts, shapes)
         # While a jaxpr holds a float64 constant, JAX hands that to float32 code too, and crashes.
         inputs, names = [*bare.constvars, *bare.invars], bare.debug_info.with_unknown_names()
@@ -44,7 +43,7 @@ class BareProgram:
 
     def one_round_more(self, *args: Any) -> Any:
         """The result if every while loop went round once more than it wants to."""
-        longer = rewritten(self._jaxpr, _with_one_round_more)
+        longer = rounds.with_one_round_more(self._jaxpr)
         program = programs.program_of(longer, self._program.consts, self._program.code.shapes)
         return programs.run(program, *jax.tree.leaves(args))
 
@@ -56,10 +55,10 @@ class BareProgram:
     @property
     def draws(self) -> bool:
         """Whether it draws random numbers."""
-        return _draws(self._jaxpr)
+        return rounds.draws(self._jaxpr)
 
     @functools.cached_property
-    def _narrowest(self) -> tuple[np.dtype, JaxprEqn | None]:
+    def _narrowest(self) -> tuple[np.dtype, Site]:
         return dtypes.narrowest(self._jaxpr, self._jaxpr.invars[len(self._program.consts) :])
 
     @property
@@ -70,13 +69,17 @@ class BareProgram:
     @property
     def pinning_line(self) -> str:
         """The user's line at which they first have that type, or "" if it is float64."""
-        eqn = self._narrowest[1]
-        return source_info_util.summarize(eqn.source_info) if eqn else ""
+        return str(own_line(self._narrowest[1]) or "")
 
     @property
     def has_narrow_arithmetic(self) -> bool:
         """Whether sums or products below float64 reach the result, if only of constants."""
         return dtypes.has_narrow_arithmetic(self._jaxpr)
+
+
+def without_rules(jaxpr: Jaxpr) -> Jaxpr:
+    """With the code that each custom rule and `stop_gradient` wraps in its place."""
+    return rewritten(jaxpr, _without_rule)
 
 
 @bounded_jit
@@ -88,48 +91,12 @@ def _is_rule(eqn: JaxprEqn) -> bool:
     return eqn.primitive in (*WITH_RULE, primitives.stop_gradient_p)
 
 
-def _draws(jaxpr: Jaxpr) -> bool:
-    drawing = primitives.random_bits_p, primitives.random_gamma_p, primitives.threefry2x32_p
-    return any(eqn.primitive in drawing for eqn in equations(jaxpr))
-
-
 def _keeps_its_rule(eqn: JaxprEqn) -> bool:
     if eqn.primitive is primitives.linear_solve_p:
         return True
     if eqn.primitive in _JAXS_OWN or any(True for _ in jaxprs_in_params(eqn.params)):
         return False
     return bool(dtypes.floats(eqn.invars) and dtypes.floats(eqn.outvars))
-
-
-def _with_one_round_more(eqn: JaxprEqn) -> JaxprEqn:
-    if eqn.primitive is primitives.linear_solve_p:
-        parts = eqn.params["jaxprs"]
-        longer = type(parts)(*rewritten(tuple(parts), _with_one_round_more))
-        return eqn.replace(params=eqn.params | {"jaxprs": longer})
-    if eqn.primitive is not primitives.while_p or _draws(eqn.params["body_jaxpr"].jaxpr):
-        return eqn  # a sampler that rejects draws converges to nothing
-
-    cond, body = (jaxpr_as_fun(eqn.params[name]) for name in ("cond_jaxpr", "body_jaxpr"))
-    first = eqn.params["cond_nconsts"]
-    second = first + eqn.params["body_nconsts"]
-
-    def loop(*operands: Any) -> Any:
-        of_cond, of_body, start = operands[:first], operands[first:second], list(operands[second:])
-
-        def goes_on(state: tuple[Any, list[Any]]) -> jax.Array:
-            return (state[0] < _MOST_ROUNDS) & cond(*of_cond, *state[1])[0].any()
-
-        def one_round(state: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
-            (wants,) = cond(*of_cond, *state[1])  # under vmap, one answer for each member
-            pairs = zip(body(*of_body, *state[1]), state[1], strict=True)
-            return state[0] + 1, [
-                jax.lax.select(jax.lax.broadcast_in_dim(wants, a.shape, range(wants.ndim)), a, b)
-                for a, b in pairs
-            ]
-
-        return body(*of_body, *jax.lax.while_loop(goes_on, one_round, (0, start))[1])
-
-    return as_call(eqn, jax.make_jaxpr(loop)(*(operand.aval for operand in eqn.invars)))
 
 
 def _without_rule(eqn: JaxprEqn) -> JaxprEqn:

@@ -7,6 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
+from nnlab.tracing.sites import Site
+from nnlab.tracing.walk import CALLS
+
 
 def floats(atoms: Sequence[Any]) -> set[Any]:
     """The variables among `atoms` that can have a slope."""
@@ -14,18 +17,17 @@ def floats(atoms: Sequence[Any]) -> set[Any]:
     return {v for v in variables if jnp.issubdtype(getattr(v.aval, "dtype", int), jnp.inexact)}
 
 
-def narrowest(jaxpr: Jaxpr, arguments: Sequence[Any]) -> tuple[np.dtype, JaxprEqn | None]:
+def narrowest(jaxpr: Jaxpr, arguments: Sequence[Any]) -> tuple[np.dtype, Site]:
     """The narrowest float type on a path from `arguments` to the result, and where it starts."""
-    found = [(np.dtype(np.float64), None), *_on_a_path(jaxpr, floats(arguments), jaxpr.outvars)]
+    found = [(np.dtype(np.float64), ()), *_on_a_path(jaxpr, floats(arguments), jaxpr.outvars)]
     return max(found, key=lambda pair: float(jnp.finfo(pair[0]).eps))
 
 
-_CALLS = {"jit", "closed_call", "checkpoint", "remat2"}  # operands and results line up inside
 _STEPS = {"sign", "round", "floor", "ceil"}  # like comparisons, these hand on no rounding
 
 
 def _inside(eqn: JaxprEqn, inner: Jaxpr, reached: set[Any]) -> set[Any]:
-    if eqn.primitive.name in _CALLS:
+    if eqn.primitive.name in CALLS:
         pairs = zip(eqn.invars, inner.invars, strict=True)
         return {own for outer, own in pairs if floats([outer]) & reached}
     # In a loop or a branch, the inputs do not line up; there, take those of a kind.
@@ -39,7 +41,7 @@ def _reached(jaxpr: Jaxpr, sources: set[Any]) -> set[Any]:
         if eqn.primitive.name in _STEPS or not reached & floats(eqn.invars):
             continue
         results = eqn.outvars
-        if eqn.primitive.name in _CALLS and len(results) > 1:
+        if eqn.primitive.name in CALLS and len(results) > 1:
             (inner,) = jaxprs_in_params(eqn.params)
             within = _reached(inner, _inside(eqn, inner, reached))
             pairs = zip(results, inner.outvars, strict=True)
@@ -50,7 +52,7 @@ def _reached(jaxpr: Jaxpr, sources: set[Any]) -> set[Any]:
 
 def _on_a_path(
     jaxpr: Jaxpr, sources: set[Any], results: Sequence[Any]
-) -> Iterator[tuple[np.dtype, JaxprEqn]]:
+) -> Iterator[tuple[np.dtype, Site]]:
     reached = _reached(jaxpr, sources)
     needed, path = floats(results) & reached, []
     for eqn in reversed(jaxpr.eqns):
@@ -60,10 +62,11 @@ def _on_a_path(
     for eqn in reversed(path):
         for inner in jaxprs_in_params(eqn.params):
             wanted = inner.outvars
-            if eqn.primitive.name in _CALLS:
+            if eqn.primitive.name in CALLS:
                 wanted = [own for v, own in zip(eqn.outvars, wanted, strict=True) if v in needed]
-            yield from _on_a_path(inner, _inside(eqn, inner, reached), wanted)
-        yield from ((jnp.finfo(v.aval.dtype).dtype, eqn) for v in needed & floats(eqn.outvars))
+            found = _on_a_path(inner, _inside(eqn, inner, reached), wanted)
+            yield from ((dtype, (eqn, *site)) for dtype, site in found)
+        yield from ((jnp.finfo(v.aval.dtype).dtype, (eqn,)) for v in needed & floats(eqn.outvars))
 
 
 _ARITHMETIC = {"add", "sub", "mul", "div", "dot_general", "reduce_sum", "exp", "log", "sqrt"}

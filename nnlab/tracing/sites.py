@@ -1,10 +1,12 @@
 """Places in a traced program, and the source lines that they came from."""
 
+import contextlib
 import inspect
 import linecache
 import os
 import sys
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,7 +17,11 @@ from nnlab.tracing.jaxprs import WITH_RULE
 
 Site: TypeAlias = tuple[JaxprEqn, ...]  # an equation, last, after the calls and loops around it
 
-_INTERNAL = (str(Path(jax.__file__).parent) + os.sep, str(Path(__file__).parent.parent) + os.sep)
+_INTERNAL = (
+    str(Path(jax.__file__).parent) + os.sep,
+    str(Path(__file__).parent.parent) + os.sep,
+    contextlib.__file__,
+)
 
 
 class Line(NamedTuple):
@@ -33,6 +39,12 @@ class Line(NamedTuple):
         """The source, where Python still has it."""
         return linecache.getline(self.file, self.line).strip()
 
+    @property
+    def is_installed(self) -> bool:
+        """Whether it belongs to a library or to Python, rather than to the user."""
+        folders = set(Path(self.file).parts) & {"site-packages", "dist-packages"}
+        return bool(folders) or self.file.startswith((os.path.dirname(os.__file__), "<frozen"))
+
 
 def name_of(site: Site) -> str:
     """The function's name for a custom rule, else the operation's."""
@@ -44,21 +56,37 @@ def name_of(site: Site) -> str:
 
 def own_line(site: Site) -> Line | None:
     """The innermost line outside JAX and nnlab that led to `site`, if the trace has one."""
-    tracebacks: list[Any] = [eqn.source_info.traceback for eqn in reversed(site)]
-    frames = (frame for traceback in tracebacks if traceback for frame in traceback.frames)
-    return _first_outside((frame.file_name, frame.line_num) for frame in frames)
+    return next(_lines(site), None)
 
 
 def line_of(site: Site) -> Line:
     """`own_line`, or for a function that is JAX's from end to end, the line that asked for it."""
-    if found := own_line(site):
-        return found
-    callers = ((frame.filename, frame.lineno) for frame in inspect.stack(context=0))
-    return _first_outside(callers) or Line("<unknown>", 0)
+    return next(_lines(site), None) or next(_callers(), Line("<unknown>", 0))
 
 
-def _first_outside(frames: Iterable[tuple[str, int]]) -> Line | None:
-    for file, line in frames:
-        if not file.startswith(_INTERNAL) and not file.endswith("contextlib.py"):
-            return Line(file, line)
-    return None
+def caller_of(site: Site) -> Line | None:
+    """If `own_line` is in an installed package, the innermost line that is in none."""
+    lines = list(_lines(site))
+    if not lines or not lines[0].is_installed:
+        return None
+    return next((line for line in (*lines, *_callers()) if not line.is_installed), None)
+
+
+def raising_line(error: BaseException) -> Line | None:
+    """The innermost line outside JAX and nnlab that the error came through."""
+    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    return next(_outside((frame.f_code.co_filename, line) for frame, line in frames), None)
+
+
+def _lines(site: Site) -> Iterator[Line]:
+    stacks: list[Any] = [eqn.source_info.traceback for eqn in reversed(site)]
+    frames = (frame for stack in stacks if stack for frame in stack.frames)
+    return _outside((frame.file_name, frame.line_num) for frame in frames)
+
+
+def _callers() -> Iterator[Line]:
+    return _outside((frame.filename, frame.lineno) for frame in inspect.stack(context=0))
+
+
+def _outside(frames: Iterable[tuple[str, int]]) -> Iterator[Line]:
+    return (Line(file, line) for file, line in frames if not file.startswith(_INTERNAL))

@@ -1,19 +1,19 @@
 """The ways to differentiate a function. Each turns it into slopes that differences can test."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnlab.gradcheck.audit.points import Point
+from nnlab.gradcheck.audit.points import Point, like
 from nnlab.gradcheck.audit.screen import Seen, Slopes
-from nnlab.gradcheck.origins import stops
-from nnlab.gradcheck.origins.origin import Traced
+from nnlab.gradcheck.judge import GradReport, judged
 from nnlab.gradcheck.probes import away_from_zero
-from nnlab.tracing import programs
+from nnlab.gradcheck.safeguards import REFUSALS
+from nnlab.tracing.rounds import sure_to_end
 
 Mode = Literal["reverse", "forward", "second order", "vmap"]
 MODES: tuple[Mode, ...] = ("reverse", "forward", "second order", "vmap")
@@ -44,58 +44,69 @@ def _summed(outputs: list[Any]) -> tuple[Any, Any]:
 
 
 class Trial:
-    """One function in every mode, compiled once for all points.
+    """One function in every mode, compiled once for all points if JAX can trace it.
 
-    Each program takes the point on trial, where allowed operations are taken at their word, and
-    then the point at which to run.
+    run(base, point) gives its outputs at `point`, with allowed operations taken at their word at
+    `base`, the point on trial.
     """
 
-    def __init__(self, function: Traced, allow: Collection[str]) -> None:
-        self._function, self._allow = function, allow
-        self.eps = function.eps
-        self._program = functools.cache(self._traced)
+    def __init__(
+        self, run: Callable[[Point, Point], Any], start: Point, eps: float, compiles: bool
+    ) -> None:
+        self._run, self._start, self._eps, self._compiles = run, start, eps, compiles
+        self._program = functools.cache(self._made)
         self._usual: dict[Mode, float] = {}  # the slopes' size at the first smooth point
 
-    def supports(self, mode: Mode) -> str | None:
-        """None, or JAX's reason for refusing the mode."""
-        points = [self._function.point] * (3 if mode == "forward" else 2)
+    def refusal(self, mode: Mode) -> str | None:
+        """JAX's reason, if it refuses the mode. Some refusals come only on compiling."""
         try:
-            programs.run(self._program(mode, True), *points)  # some refusals come only on compiling
-        except (TypeError, ValueError, NotImplementedError) as error:
+            jax.device_get(self._program(mode, True)(*self._examples(mode, True)))
+        except REFUSALS as error:
             return str(error).strip().splitlines()[0].rstrip(".") if str(error) else repr(error)
         return None
 
     def slopes(self, mode: Mode, point: Point) -> Slopes:
         """By differences. All modes but the second order have the same."""
         program = self._program(mode if mode == "second order" else "reverse", False)
-        return Slopes(lambda moved: programs.run(program, point, moved), point, self.eps)
+        return Slopes(functools.partial(program, point), point, self._eps)
 
     def look(self, mode: Mode, point: Point, slopes: Slopes) -> Seen:
         """What those differences make of the mode's derivative."""
         if slopes.doubt:
             return slopes.doubt
         usual = self._usual.setdefault(mode, slopes.size)
-        run = functools.partial(programs.run, self._program(mode, True), point, point)
+        run = functools.partial(self._program(mode, True), point, point)
         if mode != "forward":
             return slopes.judge(slopes.along(jax.device_get(run())), usual)
-        directions = (
-            [np.asarray(v, x.dtype) for v, x in zip(each, point, strict=True)]
-            for each in slopes.directions
-        )
-        return slopes.judge([float(run(direction)) for direction in directions], usual)
+        return slopes.judge([float(run(like(each, point))) for each in slopes.directions], usual)
 
-    def _traced(self, mode: Mode, derivative: bool) -> programs.Program:
-        start = self._function.point
+    def judged_forward(self, point: Point, slopes: Slopes) -> GradReport:
+        """The judge's verdict on forward mode, in the plane of the screen's directions."""
 
+        def in_plane(t: Any) -> Any:
+            rays = zip(point, *slopes.directions[:2], strict=True)
+            moved = [(x + t[0] * u + t[1] * v).astype(x.dtype) for x, u, v in rays]
+            return _summed(self._run(point, moved))[0]
+
+        def by_jvp(t: Any) -> Any:
+            return jnp.stack([jax.jvp(in_plane, (t,), (unit,))[1] for unit in jnp.eye(2)])
+
+        return judged(in_plane, jnp.zeros(2), by_jvp)
+
+    def _examples(self, mode: Mode, derivative: bool) -> list[Point]:
+        return [self._start] * (3 if derivative and mode == "forward" else 2)
+
+    def _made(self, mode: Mode, derivative: bool) -> Callable[..., Any]:
         def value(base: Point, point: Point) -> tuple[Any, Any]:
-            f = functools.partial(stops.run_allowing, self._function.closed, self._allow, base)
-            return _summed(transformed(f, mode, start)(point))
+            f = functools.partial(self._run, base)
+            return _summed(transformed(f, mode, self._start)(point))
 
         def slope(base: Point, point: Point, direction: Point) -> Any:
             return jax.jvp(lambda point: value(base, point)[0], (point,), (direction,))[1]
 
-        if not derivative:
-            return programs.traced(value, start, start)
-        if mode == "forward":
-            return programs.traced(slope, start, start, start)
-        return programs.traced(jax.grad(lambda *both: value(*both)[0], 1), start, start)
+        function: Callable[..., Any] = value
+        if derivative:
+            function = slope if mode == "forward" else jax.grad(lambda *both: value(*both)[0], 1)
+        if not self._compiles:
+            return function
+        return sure_to_end(function, *self._examples(mode, derivative))

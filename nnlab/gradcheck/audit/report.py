@@ -1,6 +1,7 @@
 """What an audit found, and what it did not try."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -35,7 +36,7 @@ class ModeCheck:
     wrong: int
     kinks: int
     edges: int
-    sensitivity: float
+    sensitivity: float = math.nan
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

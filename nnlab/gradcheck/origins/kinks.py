@@ -7,7 +7,7 @@ import numpy as np
 
 from nnlab.gradcheck.origins.origin import Origin
 from nnlab.tracing.jaxprs import WITH_RULE
-from nnlab.tracing.sites import Site, line_of, name_of
+from nnlab.tracing.sites import Site, name_of
 from nnlab.tracing.taps import Calls
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -53,5 +53,5 @@ def find(here: dict[Site, Calls], beside: dict[Site, Calls]) -> Iterator[Origin]
                     "its input is exactly on a kink. The whole function is smooth here, but "
                     f"{what} gives another slope; rewrite the line, or give it a custom_jvp"
                 )
-                yield Origin("operation", name, *line_of(site), step, reason)
+                yield Origin.at(site, "operation", step, reason)
                 break

@@ -1,7 +1,7 @@
 """The operation that bore the NaN or infinity in a gradient."""
 
 import re
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 from nnlab.gradcheck.origins.origin import Origin, Traced
 from nnlab.tracing import programs
 from nnlab.tracing.jaxprs import WITH_RULE, equations
-from nnlab.tracing.sites import Site, line_of, name_of, own_line
+from nnlab.tracing.sites import Site, name_of, own_line
 from nnlab.tracing.trail import Link, first_spoilt, trail
 from nnlab.tracing.walk import Lanes, as_it_is, walk
 
@@ -21,8 +21,8 @@ _POLES = ("log1p", "atanh", "lgamma", "digamma", "erf_inv", "tan", "zeta", "tria
 _CLOSED = ("shard_map", "while", "custom_linear_solve", "pure_callback", "io_callback")
 
 
-def find(function: Traced, forward_mode: bool = False) -> Origin | None:
-    """The origin of the gradient's first element that is not finite, if there is one."""
+def find(function: Traced, what: Literal["value", "reverse", "forward"]) -> Origin | None:
+    """The origin of the first element that is not finite in the value, or in a mode's gradient."""
     sites: list[Site] = []
 
     def tagged(site: Site, operands: list[Lanes], step: Any) -> list[Lanes]:
@@ -35,13 +35,15 @@ def find(function: Traced, forward_mode: bool = False) -> Origin | None:
         return [y for (y,) in walk(function.closed, [(leaf,) for leaf in point], tagged)]
 
     def gradient(point: tuple[Any, ...], seeds: list[Any]) -> Any:
-        if forward_mode:
+        if what == "value":
+            return f(*point), []
+        if what == "forward":
             return jax.jvp(f, point, tuple(seeds))[::-1]
         outputs, pull_back = jax.vjp(f, *point)
         return pull_back(seeds), outputs
 
     # The seeds are arguments, or the compiler could fold a NaN away.
-    seeds = list(map(np.ones_like, function.point)) if forward_mode else function.weights()
+    seeds = list(map(np.ones_like, function.point)) if what == "forward" else function.weights()
     closed, (grads, _) = jax.make_jaxpr(gradient, return_shape=True)(tuple(function.point), seeds)
     inputs = [*function.point, *seeds]
     results = programs.run_as_it_is(jaxpr_as_fun(closed), *inputs)
@@ -62,11 +64,13 @@ def find(function: Traced, forward_mode: bool = False) -> Origin | None:
         source = source[: 1 + [e.primitive.name for e in source].index("shard_map")]
     if source[-1].primitive in WITH_RULE and own_line(birth.site):  # a line in the rule's own code
         source = birth.site
-    line, name = line_of(source), name_of(source)
+    name = name_of(source)
     has_branches = any(s[-1].primitive.name == "select_n" and own_line(s[-2:]) for s in sites)
-    is_discarded = has_branches and first_spoilt(results[len(grads) :]) is None
+    is_discarded = (
+        what == "reverse" and has_branches and first_spoilt(results[len(grads) :]) is None
+    )
     reason = _what(birth, name) + _remedy(birth, name, is_discarded and _meets_zero(links))
-    return Origin("not finite", name, *line, birth.step, reason)
+    return Origin.at(source, "not finite", birth.step, reason)
 
 
 def _birth(links: list[Link]) -> Link:

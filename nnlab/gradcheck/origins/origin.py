@@ -10,7 +10,7 @@ import numpy as np
 from nnlab.gradcheck.leaves import Parameters, eps_of, real_outputs
 from nnlab.gradcheck.probes import away_from_zero
 from nnlab.tracing import dtypes
-from nnlab.tracing.sites import Line
+from nnlab.tracing.sites import Line, Site, caller_of, line_of, name_of
 
 Kind = Literal["rule", "not finite", "stop_gradient", "operation"]
 
@@ -29,12 +29,22 @@ class Origin:
     """The iteration of the loop around it, from 0 in the forward direction."""
     reason: str
     """What goes wrong there, and the remedy if it is known."""
+    caller: Line | None = None
+    """If `file` is a library's, your own `file` and `line` that led there."""
+
+    @classmethod
+    def at(cls, site: Site, kind: Kind, step: int | None, reason: str) -> "Origin":
+        """For an operation in a traced program."""
+        return cls(kind, name_of(site), *line_of(site), step, reason, caller_of(site))
 
     def __str__(self) -> str:
         when = "" if self.step is None else f" at step {self.step}"
-        line = Line(self.file, self.line)
-        source = f"\n    {line.text}" if line.text else ""
-        return f"{line}{source}\n{self.name}{when}: {self.reason}"
+        caller = f"\ncalled from {_quoted(self.caller)}" if self.caller else ""
+        return f"{_quoted(Line(self.file, self.line))}{caller}\n{self.name}{when}: {self.reason}"
+
+
+def _quoted(line: Line) -> str:
+    return f"{line}\n    {line.text}" if line.text else str(line)
 
 
 class Traced(NamedTuple):
@@ -59,8 +69,5 @@ class Traced(NamedTuple):
 
 def traced(f: Callable[[Any], Any], parameters: Parameters, dtype: Any = None) -> Traced:
     """`f` with its parameters in `dtype`, or as they were given."""
-    point = [
-        leaf.astype(jax.dtypes.canonicalize_dtype(dtype or leaf.dtype))
-        for leaf in parameters.values
-    ]
+    point = parameters.cast(dtype)
     return Traced(jax.make_jaxpr(lambda *p: real_outputs(f(parameters.rebuilt(p))))(*point), point)

@@ -1,7 +1,7 @@
 """Derivative rules, each judged alone on the inputs that it really got."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,71 +10,26 @@ import numpy as np
 
 from nnlab.gradcheck.judge import judged
 from nnlab.gradcheck.leaves import real_outputs
-from nnlab.gradcheck.origins.origin import Kind, Origin
+from nnlab.gradcheck.origins.origin import Origin
 from nnlab.gradcheck.probes import away_from_zero
+from nnlab.gradcheck.safeguards import REFUSALS
+from nnlab.tracing import taps
 from nnlab.tracing.bare import BareProgram
-from nnlab.tracing.jaxprs import WITH_RULE, bind
-from nnlab.tracing.sites import Site, line_of, name_of
+from nnlab.tracing.jaxprs import WITH_RULE, as_call, bind, equations
+from nnlab.tracing.sites import Site, name_of
 from nnlab.tracing.taps import Calls
 
-_SCALES = (
-    1.0,
-    -(2.0**14),
-)  # of the incoming δ, since a rule that clips it is right for a small one
+_SCALES = 1.0, -(2.0**14)  # of the incoming δ, since a rule that clips it is right for a small one
 _HEARD = 3  # of a rule's suspect calls, the earliest and the worst so many go before the judge
 # JAX's derivatives of these are arithmetic that every program exercises.
-_PLAIN = frozenset(
-    [
-        "abs",
-        "add",
-        "add_any",
-        "broadcast_in_dim",
-        "clamp",
-        "concatenate",
-        "convert_element_type",
-        "copy",
-        "cos",
-        "cumsum",
-        "div",
-        "dot_general",
-        "dynamic_slice",
-        "dynamic_update_slice",
-        "eq",
-        "exp",
-        "gather",
-        "ge",
-        "gt",
-        "integer_pow",
-        "le",
-        "log",
-        "logistic",
-        "lt",
-        "max",
-        "min",
-        "mul",
-        "ne",
-        "neg",
-        "pad",
-        "pvary",
-        "reduce_max",
-        "reduce_min",
-        "reduce_sum",
-        "reshape",
-        "rev",
-        "select_n",
-        "sign",
-        "sin",
-        "slice",
-        "split",
-        "sqrt",
-        "square",
-        "squeeze",
-        "stop_gradient",
-        "sub",
-        "tanh",
-        "transpose",
-    ]
-)
+_PLAIN = {
+    "abs", "add", "add_any", "broadcast_in_dim", "clamp", "concatenate", "convert_element_type",
+    "copy", "cos", "cumsum", "div", "dot_general", "dynamic_slice", "dynamic_update_slice", "eq",
+    "exp", "gather", "ge", "gt", "integer_pow", "le", "log", "logistic", "lt", "max", "min", "mul",
+    "ne", "neg", "pad", "pvary", "reduce_max", "reduce_min", "reduce_sum", "reshape", "rev",
+    "select_n", "sign", "sin", "slice", "split", "sqrt", "square", "squeeze", "stop_gradient",
+    "sub", "tanh", "transpose",
+}  # fmt: skip
 
 
 def is_custom(site: Site) -> bool:
@@ -92,30 +47,56 @@ def is_special(site: Site) -> bool:
     return has_slope and not (is_plain or is_collective or eqn.effects)
 
 
-def find(calls: dict[Site, Calls]) -> Iterator[Origin]:
+def find(calls: dict[Site, Calls], allow: Collection[str]) -> Iterator[Origin]:
     """An origin for each rule that is wrong, at the earliest of its calls that is seen to be."""
     for site, own in calls.items():
         rule = _alone(site, own.moves)
-        heard = (_heard(site, rule, own, *suspect) for suspect in _suspects(site, rule, own))
-        if origin := next(filter(None, heard), None):
-            yield origin
+        for number, scale in _suspects(site, rule, own):
+            if origin := _heard(site, rule, own, number, scale):
+                yield from _within(site, own.operands[number], own.moves, allow)
+                yield origin
+                break
+
+
+def _within(
+    site: Site, operands: list[Any], moves: list[bool], allow: Collection[str]
+) -> Iterator[Origin]:
+    """A solver's rule differentiates the function that it is given, and inherits its faults."""
+    if not is_custom(site) or any(outer.primitive.name == "shard_map" for outer in site):
+        return
+    body = site[-1].params["call_jaxpr"]
+    if not any(eqn.primitive in WITH_RULE for eqn in equations(body.jaxpr)):
+        return
+    moving, fixed = _split(operands, moves)
+    inside = _alone((as_call(site[-1], body),), moves)
+    closed = jax.make_jaxpr(lambda *moving: inside(list(moving), fixed))(*moving)
+    try:
+        calls = taps.recorded(closed, moving, lambda s: is_custom(s) and name_of(s) not in allow)
+    except REFUSALS:  # code with no forward mode, which is often why a rule was written
+        return
+    yield from find(calls, allow)
 
 
 def _heard(site: Site, rule: Any, calls: Calls, number: int, scale: float) -> Origin | None:
     """The judge's verdict on one call."""
     moving, fixed = _split(calls.operands[number], calls.moves)
-    first = site[-1].params.get("num_consts", 0)
-    inputs = dict(zip((np.flatnonzero(calls.moves) - first).tolist(), moving, strict=True))
-    report = judged(lambda xs: [scale * y for y in rule([*xs.values()], fixed)], inputs)
-    if report.verdict != "fail":
+
+    def scaled(moving: list[Any]) -> Any:
+        outputs = [scale * y for y in rule(moving, fixed)]
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    row = next((row for row in judged(scaled, moving).rows if row.verdict == "fail"), None)
+    if row is None:
         return None
-    name, delta = name_of(site), "" if scale == 1 else " and a large incoming δ"
+    grounds = [f"with an incoming δ of {scale:g}"] * (scale != 1)
+    position = np.flatnonzero(calls.moves)[int(row.name[1 : row.name.index("]")])]
+    if len(calls.moves) > 1 and (argument := position - site[-1].params.get("num_consts", 0)) >= 0:
+        grounds.append(f"for input {argument}")
     reason = (
-        f"its derivative rule is wrong. Alone, with the inputs that it got{delta}, for input "
-        f'{report.reason}. If that is on purpose, pass allow=["{name}"]'
+        f"its rule is wrong on the inputs that it got: {', '.join([*grounds, row.reason])}. "
+        f'If that is on purpose, pass allow=["{name_of(site)}"]'
     )
-    kind: Kind = "rule" if is_custom(site) else "operation"
-    return Origin(kind, name, *line_of(site), calls.steps[number], reason)
+    return Origin.at(site, "rule" if is_custom(site) else "operation", calls.steps[number], reason)
 
 
 def _split(operands: Sequence[Any], moves: Sequence[bool]) -> tuple[list[Any], list[Any]]:

@@ -8,11 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from nnlab.gradcheck.doubts import Doubt
 from nnlab.gradcheck.judge import GradReport
 from nnlab.gradcheck.leaves import Parameters
 from nnlab.gradcheck.origins import kinks, not_finite, rules, stops
 from nnlab.gradcheck.origins.origin import Kind, Origin, Traced, traced
 from nnlab.gradcheck.probes import typical
+from nnlab.gradcheck.safeguards import REFUSALS, described
 from nnlab.tracing import taps
 from nnlab.tracing.precision import full_precision
 from nnlab.tracing.sites import Site, line_of, name_of
@@ -21,30 +23,50 @@ UNTRACEABLE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
 
 def origins(
-    f: Callable[[Any], Any], params: Any, report: GradReport, allow: Collection[str]
+    f: Callable[[Any], Any],
+    params: Any,
+    grad: Callable[[Any], Any] | None,
+    report: GradReport,
+    allow: Collection[str],
 ) -> tuple[list[Origin], list[str]]:
-    """Where JAX's gradient of `f` goes wrong, and notes on what could not be searched."""
+    """Where the gradient or the value goes wrong, and notes on what could not be searched."""
     parameters = Parameters(params)
+    if report.verdict != "fail":
+        if not any(row.doubt is Doubt.NOT_FINITE for row in report.rows):
+            return [], []
+        return _searched(f, parameters, lambda function: not_finite.find(function, "value"))
+    if grad is None:
+        return _searched(f, parameters, _in_gradient, lambda each: _wrong(each, report, allow))
+    found: list[Origin] = []
+    # Tracing a plain NumPy function would leave tracers in any state that it keeps.
+    if parameters.on_device and not all(row.mismatch for row in report.rows):
+        found, _ = _searched(grad, parameters, lambda function: not_finite.find(function, "value"))
+    return found or [of_whole(grad, "rule", "passed as grad=, it is not the gradient of f")], []
+
+
+def _searched(
+    f: Callable[[Any], Any],
+    parameters: Parameters,
+    spoilt: Callable[[Traced], Origin | None],
+    wrong: Callable[[Traced], tuple[list[Origin], list[str]]] = lambda function: ([], []),
+) -> tuple[list[Origin], list[str]]:
+    """spoilt(f) in the dtypes given and then in float64; if that finds nothing, wrong(f)."""
     try:
         with full_precision() as callers_x64:
             with jax.enable_x64(callers_x64):
                 as_given = traced(f, parameters)
-                if origin := _not_finite(as_given):
+                if origin := spoilt(as_given):
                     return [origin], []
             try:
                 function = traced(f, parameters, np.float64)
-            except (TypeError, ValueError):  # it runs only in the dtypes given
+            except REFUSALS:  # it runs only in the dtypes given
                 with jax.enable_x64(callers_x64):
-                    return _wrong(as_given, report, allow)
-            if origin := _not_finite(function):
-                return [origin], []
-            return _wrong(function, report, allow)
+                    return wrong(as_given)
+            return ([origin], []) if (origin := spoilt(function)) else wrong(function)
     except UNTRACEABLE as error:
-        cause = str(error).splitlines()[0].rstrip(".")
-        return [], [f"No origin: f cannot be entered, since JAX cannot trace it ({cause})."]
+        return [], [f"No origin: f cannot be entered, since tracing it raised {described(error)}."]
     except Exception as error:  # the verdict stands, and must not be lost with the search
-        cause = f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
-        return [], [f"No origin: a part of f cannot be entered or run alone ({cause})."]
+        return [], [f"No origin: a part of f cannot be entered or run alone ({described(error)})."]
 
 
 def of_whole(function: Callable[..., Any], kind: Kind, reason: str) -> Origin:
@@ -58,11 +80,11 @@ def of_whole(function: Callable[..., Any], kind: Kind, reason: str) -> Origin:
     return Origin(kind, name, file, line, None, reason)
 
 
-def _not_finite(function: Traced) -> Origin | None:
+def _in_gradient(function: Traced) -> Origin | None:
     try:
-        return not_finite.find(function)
+        return not_finite.find(function, "reverse")
     except ValueError:  # a while loop has no reverse mode
-        return not_finite.find(function, forward_mode=True)
+        return not_finite.find(function, "forward")
 
 
 def _wrong(
@@ -82,14 +104,14 @@ def _wrong(
     failed = [row.verdict == "fail" for row in report.rows]
     seen = calls(lambda site: rules.is_custom(site) or name_of(site) == stops.STOP)
     found = [
-        *rules.find({site: own for site, own in seen.items() if rules.is_custom(site)}),
+        *rules.find({site: own for site, own in seen.items() if rules.is_custom(site)}, allow),
         *stops.find(function, [site for site in seen if not rules.is_custom(site)], failed),
     ]
     if not found:
         beside = calls(kinks.has_kink, _beside(function.point, report))
         found = [*kinks.find(calls(kinks.has_kink), beside)]
     if not found:
-        found = [*rules.find(calls(rules.is_special))]
+        found = [*rules.find(calls(rules.is_special), allow)]
     if not found:
         notes.append(
             "No origin: every rule and operation is right alone on the inputs that it got."

@@ -11,10 +11,11 @@ from nnlab.gradcheck.leaves import Parameters, real_outputs
 from nnlab.gradcheck.origins.origin import Origin, Traced
 from nnlab.gradcheck.probes import away_from_zero, typical
 from nnlab.tracing import programs
-from nnlab.tracing.sites import Site, line_of, name_of
+from nnlab.tracing.sites import Site, name_of
 from nnlab.tracing.walk import Lanes, as_it_is, walk
 
 STOP: Final = "stop_gradient"
+NEEDS_A_TRACE = "allow needs a function that JAX can trace, as under jit"
 
 
 def find(function: Traced, sites: Sequence[Site], failed: Sequence[bool]) -> Iterator[Origin]:
@@ -58,7 +59,7 @@ def find(function: Traced, sites: Sequence[Site], failed: Sequence[bool]) -> Ite
                 "this path moves the value and not the gradient. If that is on purpose, pass "
                 f'allow=["{STOP}"]'
             )
-            yield Origin(STOP, STOP, *line_of(site), None, reason)
+            yield Origin.at(site, STOP, None, reason)
 
 
 def allowing(f: Callable[[Any], Any], params: Any, allow: Collection[str]) -> Callable[[Any], Any]:
