@@ -4,9 +4,11 @@ import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from nnlab.gradcheck.doubts import Doubt
 from nnlab.gradcheck.judge import GradReport, judged
 from nnlab.gradcheck.origins import search, stops
 from nnlab.gradcheck.origins.origin import Origin
+from nnlab.gradcheck.safeguards import failed
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -71,4 +73,8 @@ def check_grad(
     origins, remarks = search.origins(f, params, grad, report, allow)
     taken = [f"Taken at their word: {', '.join(sorted(allow))}."] * bool(allow)
     notes = [*report.notes, *taken, *remarks]
-    return dataclasses.replace(CheckedGradient(**vars(report)), notes=notes, origins=origins)
+    rows = report.rows
+    if any(origin.kind == "rule" for origin in origins):  # then no solver's tolerance is an excuse
+        reason = "it is {:.0e} from its reference, and a rule in it is wrong"
+        rows = [failed(r, reason.format(r.error)) if r.doubt is Doubt.SOLVER else r for r in rows]
+    return CheckedGradient(rows, notes, report.precision, origins)

@@ -72,6 +72,17 @@ def caller_of(site: Site) -> Line | None:
     return next((line for line in (*lines, *_callers()) if not line.is_installed), None)
 
 
+def with_lines(closed: Any) -> Any:
+    """With the line before for an operation that has none, as `vmap` leaves those of a branch."""
+    eqns: list[JaxprEqn] = []
+    for eqn in closed.jaxpr.eqns:
+        if eqns and not own_line((eqn,)):
+            before = eqns[-1].source_info.traceback
+            eqn = eqn.replace(source_info=eqn.source_info.replace(traceback=before))
+        eqns.append(eqn)
+    return closed.replace(jaxpr=closed.jaxpr.replace(eqns=eqns))
+
+
 def raising_line(error: BaseException) -> Line | None:
     """The innermost line outside JAX and nnlab that the error came through."""
     frames = reversed(list(traceback.walk_tb(error.__traceback__)))

@@ -32,7 +32,7 @@ class Calls:
 
 
 def recorded(
-    closed: Any, point: Sequence[Any], wanted: Callable[[Site], bool]
+    closed: Any, point: Sequence[Any], wanted: Callable[[Site], bool], at_step: int | None = None
 ) -> dict[Site, Calls]:
     """The calls of each wanted operation that lies on a differentiated path from `point`.
 
@@ -57,7 +57,7 @@ def recorded(
         values, is_rule = [each[0] for each in operands], site[-1].primitive in WITH_RULE
         if wanted(site):
             order[site] = None
-            _watched(functools.partial(keep, site), step, values)
+            _watched(functools.partial(keep, site), step, values, at_step)
         if not is_rule:
             return as_it_is(site, operands)
         results = as_it_is(site, jax.lax.stop_gradient(operands))
@@ -75,14 +75,19 @@ def _has_slope(value: Any) -> bool:
     return jnp.issubdtype(jax.typeof(value).dtype, jnp.inexact)
 
 
-def _watched(keep: Callable[..., None], step: Any, operands: list[Any]) -> None:
-    """Call keep(moves, step, operands) on the host, if any operand moves."""
+def _watched(
+    keep: Callable[..., None], step: Any, operands: list[Any], at_step: int | None
+) -> None:
+    """Call keep(moves, step, operands) on the host, if any operand moves, at one step or all."""
 
     def rule(primals: tuple[Any, list[Any]], tangents: tuple[Any, list[Any]]) -> tuple[Any, Any]:
         pairs = zip(primals[1], tangents[1], strict=True)
         moves = [_has_slope(x) and not isinstance(t, SymbolicZero) for x, t in pairs]
-        if any(moves):
-            jax.debug.callback(functools.partial(keep, moves), *key_bits(primals))
+        call = functools.partial(jax.debug.callback, functools.partial(keep, moves))
+        if any(moves) and at_step is None:
+            call(*key_bits(primals))
+        elif any(moves):
+            jax.lax.cond(primals[0] == at_step, call, lambda *_: None, *key_bits(primals))
         return (), ()
 
     tap = jax.custom_jvp(lambda step, operands: ())

@@ -1,5 +1,6 @@
 """Points on the boundary of each comparison that a program makes, and on both sides of it."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -26,23 +27,28 @@ def at_comparisons(
     """Newton's method moves `start` until a comparison's operands differ by as much as wanted."""
     names: list[str] = []
 
-    def chosen(point: Point, number: Any) -> Any:
+    def chosen(point: Point, number: Any, is_bare: bool) -> Any:
         closed, gaps = jax.make_jaxpr(function)(*point), list[tuple[str, Any]]()
-        _run(without_rules(closed.jaxpr), [*closed.consts, *point], gaps)
+        _run(
+            without_rules(closed.jaxpr) if is_bare else closed.jaxpr, [*closed.consts, *point], gaps
+        )
         names[:] = [name for name, _ in gaps]
         return jnp.stack([*(gap for _, gap in gaps), jnp.zeros((), float)])[number]
 
-    def newton(point: Point, number: Any, target: Any) -> tuple[Any, Point]:
-        value, slopes = jax.value_and_grad(chosen)(point, number)
+    def newton(is_bare: bool, point: Point, number: Any, target: Any) -> tuple[Any, Point]:
+        value, slopes = jax.value_and_grad(chosen)(point, number, is_bare)
         slopes = [jnp.where(jnp.isfinite(slope), slope, 0) for slope in slopes]
         length = (value - target) / sum((slope**2).sum() for slope in slopes)
         moved = [x - (length * g).astype(x.dtype) for x, g in zip(point, slopes, strict=True)]
         return value - target, moved
 
-    try:
-        step = sure_to_end(newton, start, 0, 0.0)
-    except REFUSALS as error:  # such as a callback, which has no slope without its rule
-        untried.append(f"the boundaries of comparisons, since that raised {described(error)}")
+    for is_bare, what in ((True, "inside rules"), (False, "outside them")):
+        try:
+            step = sure_to_end(functools.partial(newton, is_bare), start, 0, 0.0)
+            break
+        except REFUSALS as error:  # such as a callback, which has no slope without its rule
+            untried.append(f"comparisons {what}, since solving them raised {described(error)}")
+    else:
         return
     seen: set[bytes] = set()
     for number in rng.permutation(len(names)).tolist():

@@ -23,11 +23,9 @@ from nnlab.gradcheck.origins.origin import Origin, Traced, traced
 from nnlab.gradcheck.report import Verdict
 from nnlab.gradcheck.safeguards import REFUSALS, described, widest
 from nnlab.gradcheck.subject import check_function
-from nnlab.tracing import taps
 from nnlab.tracing.jaxprs import equations
 from nnlab.tracing.precision import full_precision
 from nnlab.tracing.rounds import sure_to_end
-from nnlab.tracing.sites import name_of
 
 _START = "the starting point"
 _ITERATIVE = ("while", "svd", "eig", "eigh", "schur")
@@ -88,6 +86,8 @@ class Inquiry:
             mode: why for mode in MODES if (why := self._trial.refusal(mode))
         }
         self._modes = [mode for mode in MODES if mode not in self._unsupported]
+        if not self._modes:
+            raise ValueError(f"JAX cannot differentiate f: {self._unsupported['reverse']}")
 
     def points(self, rng: np.random.Generator) -> list[tuple[str, Point]]:
         """Each once, and each exactly representable in the dtypes given."""
@@ -106,7 +106,7 @@ class Inquiry:
                 self.untried.append("infinite inputs, on which an iteration might never end")
                 found = [each for each in found if all(np.isfinite(x).all() for x in each[1])]
         distinct: dict[bytes, tuple[str, Point]] = {}
-        for where, point in found or [(_START, start)]:
+        for where, point in found:
             point = like(like(point, self._parameters.values), start)
             distinct.setdefault(b"".join(leaf.tobytes() for leaf in point), (where, point))
         return list(distinct.values())
@@ -121,10 +121,7 @@ class Inquiry:
                 "any rule that f differentiates itself, unless its forward pass calls its function"
             )
         try:
-            calls = taps.recorded(
-                closed, start, lambda s: rules.is_custom(s) and name_of(s) not in self._allow
-            )
-            for origin in rules.find(calls, self._allow):
+            for origin in rules.among(self._traced, self._allow):
                 self._keep("reverse", start, origin, f"{_START}, in one rule alone")
         except REFUSALS as error:
             self.untried.append(f"some rules alone, since that raised {described(error)}")
@@ -153,7 +150,6 @@ class Inquiry:
             return ModeCheck(mode, *said, *(counts[seen] for seen in Seen))
 
         rows = [row(mode) for mode in MODES if mode in self._modes or mode in wrong]
-        rows = rows or [ModeCheck("", "inconclusive", "JAX cannot differentiate f", 0, 0, 0, 0)]
         return AuditReport(rows, (), findings, self._singular, self._unsupported, self.untried)
 
     def _outputs(self, point: Point) -> list[Any]:
@@ -219,8 +215,14 @@ class Inquiry:
             if row is None:
                 return False
             name = self._parameters.names[report.rows.index(row)]
-            origin, reason = next(iter(report.origins), None), f"{name} {row.reason}".strip()
-        self._keep(mode, point, origin or search.of_whole(self._f, "operation", reason), where)
+            origin = next(iter(report.origins), None)
+            reason = f"{name}{name and ': '}{row.reason}"
+        self._keep(
+            mode,
+            point,
+            origin or search.of_whole(self._f, "operation", f"somewhere in it, {reason}"),
+            where,
+        )
         return True
 
     def _keep(self, mode: Mode, point: Point, origin: Origin, where: str) -> None:

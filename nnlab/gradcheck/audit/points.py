@@ -56,6 +56,8 @@ def _changes(leaf: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
     if leaf.size > 1:
         for value in (*_VALUES, -np.inf):
             yield f"one element {value}", with_first(value)
+        for value in (0, -np.inf):
+            yield f"the last element {value}", np.append(leaf.flat[:-1], value).reshape(leaf.shape)
         yield "all tied", np.full_like(leaf, leaf.flat[0])
         yield "two tied", with_first(leaf.flat[1])
         yield "two tied for the largest", with_first(leaf.max(), leaf.max())

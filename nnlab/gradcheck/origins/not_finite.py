@@ -7,18 +7,18 @@ import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
+from nnlab.gradcheck.origins import remedies
 from nnlab.gradcheck.origins.origin import Origin, Traced
-from nnlab.tracing import programs
+from nnlab.tracing import programs, taps
 from nnlab.tracing.jaxprs import WITH_RULE, equations
 from nnlab.tracing.sites import Site, name_of, own_line
 from nnlab.tracing.trail import Link, first_spoilt, trail
 from nnlab.tracing.walk import Lanes, as_it_is, walk
 
 _TAG = "nnlab_site_"
-_ROOTS = ("sqrt", "rsqrt", "cbrt", "pow")
-_DECOMPOSITIONS = ("eigh", "eig", "svd")
-_POLES = ("log1p", "atanh", "lgamma", "digamma", "erf_inv", "tan", "zeta", "triangular_solve")
 _CLOSED = ("shard_map", "while", "custom_linear_solve", "pure_callback", "io_callback")
+# These may keep their operands' shape, though they do not go element by element.
+_MIXING = ("dot_general", "conv_general_dilated", "cumsum", "cumprod", "cumlogsumexp", "fft")
 
 
 def find(function: Traced, what: Literal["value", "reverse", "forward"]) -> Origin | None:
@@ -64,13 +64,27 @@ def find(function: Traced, what: Literal["value", "reverse", "forward"]) -> Orig
         source = source[: 1 + [e.primitive.name for e in source].index("shard_map")]
     if source[-1].primitive in WITH_RULE and own_line(birth.site):  # a line in the rule's own code
         source = birth.site
-    name = name_of(source)
+    name, operation = name_of(source), birth.site[-1].primitive.name
+    result, inputs = birth.result[birth.element], _inputs(birth)
+    element = f" at element {list(birth.element)}" if birth.element else ""
+    said = f"{_call(operation, inputs)} is {result} in {birth.result.dtype}{element}"
+    got = inputs if operation == name else _given(function, source, birth)
+    if operation in _CLOSED:
+        said = f"{result} comes out of this {operation}, which could not be entered"
+    elif operation != name:
+        said = f"in the derivative of {_call(name, got)}, {said}" if got else f"inside it, {said}"
     has_branches = any(s[-1].primitive.name == "select_n" and own_line(s[-2:]) for s in sites)
-    is_discarded = (
-        what == "reverse" and has_branches and first_spoilt(results[len(grads) :]) is None
-    )
-    reason = _what(birth, name) + _remedy(birth, name, is_discarded and _meets_zero(links))
-    return Origin.at(source, "not finite", birth.step, reason)
+    is_discarded = what == "reverse" and has_branches and not first_spoilt(results[len(grads) :])
+    advice = [remedies.UNSELECTED] * (is_discarded and _meets_zero(links))
+    if birth.followed is not None:
+        advice += [remedies.for_given(operation, inputs)]
+    elif operation not in _CLOSED or name in remedies.MATRICES:
+        advice += filter(None, [remedies.for_birth(name, got, operation, inputs, result)])
+    return Origin.at(source, "not finite", birth.step, ". ".join([said, *advice]))
+
+
+def _call(name: str, inputs: list[Any]) -> str:
+    return f"{name}({', '.join(f'{x:.6g}' for x in inputs) or '...'})"
 
 
 def _birth(links: list[Link]) -> Link:
@@ -83,9 +97,24 @@ def _birth(links: list[Link]) -> Link:
     return links[-1]
 
 
-def _inputs(link: Link) -> list[float]:
+def _inputs(link: Link) -> list[Any]:
+    return _at_element(link.site, link.operands, link)
+
+
+def _given(function: Traced, source: Site, birth: Link) -> list[Any]:
+    """What the user's operation got, where the NaN was born in its derivative."""
+    if source[-1].primitive in WITH_RULE or not _inputs(birth):
+        return []
+    calls = taps.recorded(*function, lambda site: site == source, birth.step).get(source)
+    is_unique = calls is not None and len(calls.operands) == 1
+    return _at_element(source, calls.operands[0], birth) if calls and is_unique else []
+
+
+def _at_element(site: Site, operands: list[Any], link: Link) -> list[Any]:
     """The operands at the spoilt element, for an operation that goes element by element."""
-    arrays = [x for x in link.operands if jax.numpy.issubdtype(jax.typeof(x).dtype, np.number)]
+    if site[-1].primitive.name in (*_MIXING, *_CLOSED, *remedies.MATRICES):
+        return []
+    arrays = [x for x in operands if jax.numpy.issubdtype(jax.typeof(x).dtype, np.number)]
     try:
         return [np.broadcast_to(x, link.result.shape)[link.element].item() for x in arrays]
     except ValueError:
@@ -99,48 +128,3 @@ def _meets_zero(links: list[Link]) -> bool:
         _inputs(link)[:1] == [0] or (link.followed is not None and 0 in _inputs(link))
         for link in products
     )
-
-
-def _what(birth: Link, name: str) -> str:
-    operation, result = birth.site[-1].primitive.name, birth.result[birth.element]
-    if operation in _CLOSED:
-        return f"{result} comes out of this {operation}, which could not be entered"
-    inputs = ", ".join(f"{x:.6g}" for x in _inputs(birth)) or "..."
-    where = "" if operation == name else "in its derivative or its inner workings, "
-    element = f" at element {list(birth.element)}" if birth.element else ""
-    return f"{where}{operation}({inputs}) is {result} in {birth.result.dtype}{element}"
-
-
-def _remedy(birth: Link, name: str, is_discarded: bool) -> str:
-    inputs, operation = _inputs(birth), birth.site[-1].primitive.name
-    is_finite = birth.followed is None and np.isfinite(inputs).all()
-    overflows = (
-        is_finite
-        and operation not in _CLOSED
-        and np.isinf(birth.result[birth.element])
-        and 0 not in inputs
-    )
-    remedies = []
-    if name in _DECOMPOSITIONS:
-        remedies.append(
-            "Repeated eigenvalues or singular values leave their vectors without a derivative: "
-            "use the values alone, or perturb the matrix"
-        )
-    elif is_discarded:
-        remedies.append(
-            "If this is in an unselected branch of `where`, that branch still gets a δ of 0, and "
-            "0 × NaN is NaN: give it a safe input with a second `where`"
-        )
-    if name in _ROOTS and 0 in inputs:
-        remedies.append(
-            "A norm or a root has an infinite slope at 0: work with the square, or add a small "
-            "constant under the root"
-        )
-    elif overflows and operation not in _POLES:
-        remedies.append(
-            "That is an overflow: rescale, or use a stable form such as jax.nn.softplus or "
-            "jax.nn.logsumexp"
-        )
-    elif not is_finite:
-        remedies.append("The value came in with an argument or a constant")
-    return "".join(f". {remedy}" for remedy in remedies)

@@ -10,7 +10,7 @@ import numpy as np
 from nnlab.gradcheck.leaves import Parameters, eps_of, real_outputs
 from nnlab.gradcheck.probes import away_from_zero
 from nnlab.tracing import dtypes
-from nnlab.tracing.sites import Line, Site, caller_of, line_of, name_of
+from nnlab.tracing.sites import Line, Site, caller_of, line_of, name_of, with_lines
 
 Kind = Literal["rule", "not finite", "stop_gradient", "operation"]
 
@@ -70,4 +70,5 @@ class Traced(NamedTuple):
 def traced(f: Callable[[Any], Any], parameters: Parameters, dtype: Any = None) -> Traced:
     """`f` with its parameters in `dtype`, or as they were given."""
     point = parameters.cast(dtype)
-    return Traced(jax.make_jaxpr(lambda *p: real_outputs(f(parameters.rebuilt(p))))(*point), point)
+    closed = jax.make_jaxpr(lambda *p: real_outputs(f(parameters.rebuilt(p))))(*point)
+    return Traced(with_lines(closed), point)

@@ -1,7 +1,7 @@
 """Derivative rules, each judged alone on the inputs that it really got."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -10,13 +10,13 @@ import numpy as np
 
 from nnlab.gradcheck.judge import judged
 from nnlab.gradcheck.leaves import real_outputs
-from nnlab.gradcheck.origins.origin import Origin
+from nnlab.gradcheck.origins.origin import Origin, Traced
 from nnlab.gradcheck.probes import away_from_zero
 from nnlab.gradcheck.safeguards import REFUSALS
 from nnlab.tracing import taps
 from nnlab.tracing.bare import BareProgram
 from nnlab.tracing.jaxprs import WITH_RULE, as_call, bind, equations
-from nnlab.tracing.sites import Site, name_of
+from nnlab.tracing.sites import Site, caller_of, line_of, name_of
 from nnlab.tracing.taps import Calls
 
 _SCALES = 1.0, -(2.0**14)  # of the incoming δ, since a rule that clips it is right for a small one
@@ -47,34 +47,42 @@ def is_special(site: Site) -> bool:
     return has_slope and not (is_plain or is_collective or eqn.effects)
 
 
-def find(calls: dict[Site, Calls], allow: Collection[str]) -> Iterator[Origin]:
-    """An origin for each rule that is wrong, at the earliest of its calls that is seen to be."""
+def find(calls: dict[Site, Calls], allow: Collection[str]) -> list[Origin]:
+    """An origin for each line with a wrong rule, at the earliest call that is seen to be wrong."""
+    found: dict[tuple[Any, ...], Origin] = {}
     for site, own in calls.items():
+        if (name_of(site), *line_of(site), caller_of(site)) in found:
+            continue
         rule = _alone(site, own.moves)
-        for number, scale in _suspects(site, rule, own):
-            if origin := _heard(site, rule, own, number, scale):
-                yield from _within(site, own.operands[number], own.moves, allow)
-                yield origin
-                break
+        suspects = _suspects(site, rule, own)
+        heard = next(filter(None, (_heard(site, rule, own, *each) for each in suspects)), None)
+        inner = _within(site, own.operands[suspects[0][0]], own.moves, allow) if suspects else []
+        for origin in filter(None, (*inner, heard)):
+            found.setdefault((origin.name, origin.file, origin.line, origin.caller), origin)
+    return list(found.values())
+
+
+def among(function: Traced, allow: Collection[str]) -> list[Origin]:
+    """`find`, for all the custom rules of a function that are not allowed."""
+    return find(taps.recorded(*function, lambda s: is_custom(s) and name_of(s) not in allow), allow)
 
 
 def _within(
     site: Site, operands: list[Any], moves: list[bool], allow: Collection[str]
-) -> Iterator[Origin]:
+) -> list[Origin]:
     """A solver's rule differentiates the function that it is given, and inherits its faults."""
     if not is_custom(site) or any(outer.primitive.name == "shard_map" for outer in site):
-        return
+        return []
     body = site[-1].params["call_jaxpr"]
     if not any(eqn.primitive in WITH_RULE for eqn in equations(body.jaxpr)):
-        return
+        return []
     moving, fixed = _split(operands, moves)
     inside = _alone((as_call(site[-1], body),), moves)
     closed = jax.make_jaxpr(lambda *moving: inside(list(moving), fixed))(*moving)
     try:
-        calls = taps.recorded(closed, moving, lambda s: is_custom(s) and name_of(s) not in allow)
+        return among(Traced(closed, moving), allow)
     except REFUSALS:  # code with no forward mode, which is often why a rule was written
-        return
-    yield from find(calls, allow)
+        return []
 
 
 def _heard(site: Site, rule: Any, calls: Calls, number: int, scale: float) -> Origin | None:
@@ -133,11 +141,12 @@ def _on_one_shard(operation: Any, params: dict[str, Any], avals: list[Any]) -> A
     def body(*operands: Any) -> list[Any]:
         varying = (tuple(axes & aval.manual_axis_type.varying) for aval in avals)
         pairs = zip(operands, varying, strict=True)
-        return [y[None] for y in operation(*(jax.lax.pcast(x, v, to="varying") for x, v in pairs))]
+        results = operation(*(jax.lax.pcast(x, v, to="varying") for x, v in pairs))
+        is_first = jax.lax.axis_index(tuple(axes)) == 0
+        return [jax.lax.psum(jnp.where(is_first, y, 0), tuple(axes)) for y in real_outputs(results)]
 
     settings = {"mesh": params["mesh"], "axis_names": axes, "check_vma": params["check_vma"]}
-    mapped = jax.shard_map(body, in_specs=jax.P(), out_specs=jax.P(tuple(axes)), **settings)
-    return lambda *operands: [y[0] for y in mapped(*operands)]
+    return jax.shard_map(body, in_specs=jax.P(), out_specs=jax.P(), **settings)
 
 
 def _suspects(site: Site, rule: Callable[..., Any], calls: Calls) -> list[tuple[int, float]]:

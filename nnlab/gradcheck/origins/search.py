@@ -30,24 +30,29 @@ def origins(
     allow: Collection[str],
 ) -> tuple[list[Origin], list[str]]:
     """Where the gradient or the value goes wrong, and notes on what could not be searched."""
+    if report.verdict == "pass":
+        return [], []
     parameters = Parameters(params)
     if report.verdict != "fail":
-        if not any(row.doubt is Doubt.NOT_FINITE for row in report.rows):
-            return [], []
-        return _searched(f, parameters, lambda function: not_finite.find(function, "value"))
+        doubts = {row.doubt for row in report.rows}
+        if Doubt.NOT_FINITE in doubts:
+            return _searched(f, parameters, _in_value)
+        if Doubt.SOLVER in doubts and grad is None:
+            return _searched(f, parameters, wrong=lambda each: (rules.among(each, allow), []))
+        return [], []
     if grad is None:
         return _searched(f, parameters, _in_gradient, lambda each: _wrong(each, report, allow))
     found: list[Origin] = []
     # Tracing a plain NumPy function would leave tracers in any state that it keeps.
     if parameters.on_device and not all(row.mismatch for row in report.rows):
-        found, _ = _searched(grad, parameters, lambda function: not_finite.find(function, "value"))
+        found, _ = _searched(grad, parameters, _in_value)
     return found or [of_whole(grad, "rule", "passed as grad=, it is not the gradient of f")], []
 
 
 def _searched(
     f: Callable[[Any], Any],
     parameters: Parameters,
-    spoilt: Callable[[Traced], Origin | None],
+    spoilt: Callable[[Traced], Origin | None] = lambda function: None,
     wrong: Callable[[Traced], tuple[list[Origin], list[str]]] = lambda function: ([], []),
 ) -> tuple[list[Origin], list[str]]:
     """spoilt(f) in the dtypes given and then in float64; if that finds nothing, wrong(f)."""
@@ -78,6 +83,10 @@ def of_whole(function: Callable[..., Any], kind: Kind, reason: str) -> Origin:
     file, line = (code.co_filename, code.co_firstlineno) if code else line_of(())
     name = getattr(function, "__name__", type(function).__name__)
     return Origin(kind, name, file, line, None, reason)
+
+
+def _in_value(function: Traced) -> Origin | None:
+    return not_finite.find(function, "value")
 
 
 def _in_gradient(function: Traced) -> Origin | None:
@@ -111,7 +120,7 @@ def _wrong(
         beside = calls(kinks.has_kink, _beside(function.point, report))
         found = [*kinks.find(calls(kinks.has_kink), beside)]
     if not found:
-        found = [*rules.find(calls(rules.is_special), allow)]
+        found = rules.find(calls(rules.is_special), allow)
     if not found:
         notes.append(
             "No origin: every rule and operation is right alone on the inputs that it got."
