@@ -8,7 +8,6 @@ in float64, is not finite or is off by more than 1e-3 of the true one.
 
 import collections
 import sys
-import time
 
 import jax
 import jax.numpy as jnp
@@ -36,10 +35,13 @@ FUNCTIONS = {
     ],
     "jax.numpy": [
         (SCALAR, "abs arccos arcsin arcsinh arctan arctanh cbrt cos cosh exp exp2 expm1 i0 log "
-         "log10 log1p log2 reciprocal sin sinc sinh sqrt square tan tanh"),
+         "log10 log1p log2 reciprocal sin sinc sinh sqrt square tan tanh deg2rad fabs "
+         "nan_to_num"),
+        (np.float32(1.4), "arccosh"),
         (PAIR, "arctan2 copysign divide float_power fmax fmod hypot logaddexp logaddexp2 maximum "
-         "power remainder"),
-        (VECTOR, "cumprod cumsum max mean median prod ptp sort std var linalg.norm nanprod nanstd"),
+         "fmin minimum power remainder"),
+        (VECTOR, "cumprod cumsum max mean median prod ptp sort std var linalg.norm nanprod nanstd "
+         "average diff fft.fft gradient min nanmean nanvar trapezoid"),
         (MATRIX, "linalg.det linalg.inv linalg.pinv linalg.eigvalsh linalg.svdvals linalg.cholesky "
          "linalg.slogdet linalg.qr linalg.cond corrcoef cov"),
     ],
@@ -48,7 +50,9 @@ FUNCTIONS = {
          "special.expit special.gamma special.gammaln special.i0 special.i0e special.i1 "
          "special.i1e special.log_ndtr special.logit special.ndtr special.ndtri special.spence "
          "stats.norm.logpdf stats.norm.logcdf stats.cauchy.cdf stats.laplace.cdf "
-         "stats.logistic.logpdf stats.expon.cdf"),
+         "stats.logistic.logpdf stats.expon.cdf "
+         "special.factorial stats.cauchy.logpdf stats.laplace.logpdf stats.logistic.cdf "
+         "stats.norm.cdf stats.norm.ppf"),
         (PAIR, "special.beta special.betaln special.kl_div special.poch special.rel_entr "
          "special.xlog1py special.xlogy stats.gamma.logpdf stats.t.logpdf stats.chi2.logpdf"),
         (TRIPLE, "stats.norm.pdf"),
@@ -71,6 +75,12 @@ def cases():
                 )
 
 
+def _det(a):
+    """By cofactors, since mpmath's own fails on some singular matrices."""
+    minors = (np.delete(a[1:], j, 1) for j in range(len(a)))
+    return sum((-1) ** j * a[0, j] * _det(m) for j, m in enumerate(minors)) if len(a) else 1
+
+
 def _qr(a):
     """With LAPACK's signs."""
     q, lapacks = mp.qr(a)[0], np.linalg.qr(np.array(a.tolist(), float))[0]
@@ -90,11 +100,16 @@ EXACT = {
     "i1": lambda x: mp.besseli(1, x),
     "hypot": mp.hypot,
     "spence": lambda x: mp.re(mp.polylog(2, 1 - x)),
-    "cdf": lambda x: 1 - mp.exp(-x) / 2 if x > 0 else mp.exp(x) / 2,
+    "laplace.cdf": lambda x: 1 - mp.exp(-x) / 2 if x > 0 else mp.exp(x) / 2,
+    "expon.cdf": lambda x: -mp.expm1(-x) if x > 0 else 0,
+    "i0e": lambda x: mp.besseli(0, x) * mp.exp(-abs(x)),
+    "i1e": lambda x: mp.besseli(1, x) * mp.exp(-abs(x)),
+    "sinc": mp.sincpi,
     "beta": mp.beta,
     "betaln": lambda a, b: mp.log(mp.beta(a, b)),
     "poch": mp.rf,
-    "det": lambda *a: mp.det(mp.matrix(np.reshape(a, (4, 4)).tolist())),
+    "factorial": lambda x: mp.factorial(x) if x >= 0 else 0,  # as in SciPy
+    "det": lambda *a: _det(np.reshape(a, (4, 4))),
     "qr": lambda *a: _qr(mp.matrix(np.reshape(a, (4, 4)).tolist())),
     "corrcoef": lambda *a: _correlations(mp.matrix(np.reshape(a, (4, 4)).tolist())),
 }
@@ -102,8 +117,9 @@ EXACT = {
 
 def settled(name, f, point, order):
     """(whether JAX is wrong, its value, the true one) at the worst element; None if unknown."""
-    short, flat = name.rpartition(".")[2], np.ravel(point).astype(float)
-    if short not in EXACT:
+    short = next((short for short in EXACT if name.endswith(f".{short}")), None)
+    flat = np.ravel(point).astype(float)
+    if short is None:
         return None
 
     def exact(*x):
@@ -129,12 +145,11 @@ def settled(name, f, point, order):
 
 
 if __name__ == "__main__":
-    counts, times = collections.Counter(), []
+    counts = collections.Counter()
     for name, f, start in cases():
         if sys.argv[1:] and name not in sys.argv[1:]:
             continue
-        began, report = time.perf_counter(), nnlab.audit(f, start, progress=False)
-        times.append(time.perf_counter() - began)
+        report = nnlab.audit(f, start, seconds=600, progress=False)  # every point, on any machine
         counts[f"functions: {report.verdict}"] += 1
         for finding in report.findings:
             answer = settled(name, f, finding.point, 1 + (finding.mode == "second order"))
@@ -144,4 +159,3 @@ if __name__ == "__main__":
             place = finding.where if np.size(finding.point) > 3 else np.ravel(finding.point)
             print(f"{kind:12}{name}, {finding.mode}, at {place}{values}", flush=True)
     print(f"jax {jax.__version__}", dict(counts))
-    print(f"seconds a function: median {np.median(times):.1f}, most {max(times):.1f}")

@@ -49,8 +49,9 @@ def test_a_fault_at_zero_comes_with_a_point_that_reproduces_it():
     assert nnlab.check_grad(f, finding.point).verdict == "fail"
 
 
-def test_a_branch_far_away_is_found_by_its_comparison():
-    report = nnlab.audit(sine("far", lambda x: jnp.where((x > 17.3) & (x < 18), 0, 1)), 1.0)
+def test_a_branch_far_away_is_found_by_its_comparison_inside_a_loop():
+    far = sine("far", lambda x: jnp.where((x > 17.3) & (x < 18), 0, 1))
+    report = nnlab.audit(lambda x: jax.lax.fori_loop(0, 2, lambda _, y: y + far(x), x), 1.0)
     assert 17.3 <= only(report).point < 18
     assert list(report.unsupported) == ["forward"]
     assert "custom_vjp" in report.unsupported["forward"]
@@ -114,6 +115,28 @@ def test_a_short_budget_says_what_it_left_out(capsys):
     assert "point" in capsys.readouterr().err
 
 
-def test_a_function_that_jax_cannot_trace_is_refused():
-    with pytest.raises(ValueError, match="check_grad takes any other"):
+def test_python_control_flow_gets_the_special_points_and_may_refuse_some():
+    def f(x):
+        if x < 0:
+            raise ValueError("x is negative")
+        return x if x != 2 else 2 + 0 * x
+
+    report = nnlab.audit(f, 0.7)
+    assert (only(report).point, list(report.unsupported)) == (2, ["vmap"])
+    assert "x is negative" in dict(report.singular)["all -1"]
+    assert "Not tried: comparisons" in str(report)
+
+
+def test_a_loop_that_never_ends_outside_its_domain():
+    def root(a):
+        return jax.lax.while_loop(
+            lambda y: abs(y * y - a) > 1e-12, lambda y: (y + a / y) / 2, a + 9
+        )
+
+    report = nnlab.testing.assert_audit(root, 2.0)
+    assert "domain" in dict(report.singular)["all -2"]
+
+
+def test_a_function_that_jax_cannot_differentiate_is_refused():
+    with pytest.raises(ValueError, match="JAX cannot differentiate f"):
         nnlab.audit(np.sin, X)

@@ -6,7 +6,9 @@ import linecache
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from jax.sharding import AxisType
 
 import nnlab
 
@@ -53,7 +55,8 @@ def inner(x):
 
 
 def in_shard_map(x):
-    mesh = jax.make_mesh((3,), ("a",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    mesh = jax.make_mesh((3,), ("a",), (AxisType.Explicit,), devices=jax.devices("cpu"))
+    x = jax.device_put(x, jax.NamedSharding(mesh, jax.P("a")))
     return jax.shard_map(inner, mesh=mesh, in_specs=jax.P("a"), out_specs=jax.P("a"))(x)
 
 
@@ -62,6 +65,7 @@ def in_shard_map(x):
     [
         jax.jit(jax.checkpoint(jax.vmap(inner))),
         lambda x: jax.lax.cond(x[0] > 0, inner, lambda x: BAD(x), x),
+        jax.vmap(lambda x: jax.lax.cond(x > 0, BAD, GOOD, x)),  # guilty
         in_shard_map,
     ],
 )
@@ -84,6 +88,30 @@ def test_one_bad_rule_among_many_that_goes_wrong_only_at_a_late_step():
 
     origin, report = origin_of(f, 0.01)
     assert (origin.name, origin.step, len(report.origins)) == ("late", 778, 1)
+
+
+def test_a_wrong_rule_in_a_while_loop_is_not_taken_for_a_solvers_tolerance():
+    def f(x):
+        return jax.lax.while_loop(lambda y: y < 3, lambda y: y + 1 + bad_jvp(y) / 9, x)  # guilty
+
+    origin, report = origin_of(f, 0.3)
+    assert (origin.name, origin.step, report.rows[0].error < 0.01) == ("bad_jvp", 0, True)
+
+
+def test_a_rule_that_inherits_a_fault_comes_after_its_source():
+    def field(x):
+        return BAD(x)  # guilty
+
+    solver = jax.custom_vjp(field)
+    solver.defvjp(lambda x: (field(x), x), lambda x, delta: jax.vjp(field, x)[1](delta))
+    assert [origin.name for origin in origin_of(solver, 0.3)[1].origins] == ["bad", "field"]
+
+
+def test_a_line_in_a_library_comes_with_the_users_own():
+    report = nnlab.check_grad(lambda x: optax.scale_gradient(x, 0.5), 0.3)
+    assert "optax" in report.origins[0].file
+    assert f"called from {__file__}" in str(report)
+    assert "lambda x: optax.scale_gradient" in report.origins[0].caller.text
 
 
 def test_a_rule_is_not_blamed_for_an_input_that_does_not_move():
@@ -213,16 +241,23 @@ unstable.defvjp(lambda x: (jnp.tanh(x), x), unstable_backward)
     ("f", "name", "words"),
     [
         (unselected_root, "sqrt", ["sqrt(-1.2)", "element [1]", "unselected branch"]),
-        (jax.jit(norm_at_zero), "sqrt", ["norm or a root"]),
+        (jax.jit(norm_at_zero), "sqrt", ["derivative of sqrt(0)", "norm or a root"]),
         (overflow_in_float32, "exp", ["exp(100) is inf in float32", "overflow"]),
         (repeated_eigenvalues, "eigh", ["Repeated eigenvalues"]),
-        (masked_row, "sub", ["sub(-inf, -inf)"]),
+        (masked_row, "sub", ["sub(-inf, -inf)", "whole row"]),
     ],
 )
 def test_a_nan_is_traced_to_its_birth(f, name, words):
     origin, report = origin_of(f, X.astype(np.float32))
     assert (origin.kind, origin.name, len(report.origins)) == ("not finite", name, 1)
     assert all(word in origin.reason for word in words), origin.reason
+
+
+def test_a_nan_in_the_value_alone_or_in_a_hand_written_gradient():
+    report = nnlab.check_grad(jnp.log, -1.0)
+    assert (report.verdict, report.origins[0].name) == ("inconclusive", "log")
+    origin, _ = origin_of(jnp.square, jnp.zeros(()), grad=lambda x: 2 * x * x / x)  # guilty
+    assert (origin.kind, origin.name) == ("not finite", "div")
 
 
 def test_a_nan_born_in_a_backward_rule():
@@ -240,6 +275,7 @@ def test_a_nan_in_a_long_scan_has_its_step(shift):
 
     origin, _ = origin_of(lambda x: jax.lax.scan(step, x, jnp.arange(10_000.0))[0][0], np.ones(2))
     assert (origin.name, origin.step) == ("sqrt", 6543)
+    assert f"sqrt({0 - shift:g})" in origin.reason
 
 
 def test_what_cannot_be_entered_is_said():

@@ -29,7 +29,7 @@ from nnlab.tracing.rounds import sure_to_end
 
 _START = "the starting point"
 _ITERATIVE = ("while", "svd", "eig", "eigh", "schur")
-_MOST_HEARINGS = 6  # suspect points in one mode that go before the judge
+_MOST_REPEATS = 3  # wrong points in one mode that are traced to an origin already named
 
 
 @contextlib.contextmanager
@@ -61,7 +61,7 @@ class Inquiry:
         self._callers_x64, self._start = callers_x64, parameters.cast(dtype)
         self._counts = {mode: collections.Counter[Seen]() for mode in MODES}
         self._findings: dict[tuple[Any, ...], Finding] = {}
-        self._hearings = collections.Counter[Mode]()
+        self._repeats = collections.Counter[Mode]()
         self._singular: list[tuple[str, str]] = []
         self.untried: list[str] = []
         self._traced: Traced | None = None
@@ -194,8 +194,7 @@ class Inquiry:
 
     def _is_confirmed(self, mode: Mode, where: str, point: Point, slopes: Slopes) -> bool:
         """Put a suspect point before the judge, and keep its origin."""
-        self._hearings[mode] += 1
-        if self._hearings[mode] > _MOST_HEARINGS and self._counts[mode][Seen.SUSPECT]:
+        if self._repeats[mode] >= _MOST_REPEATS:
             if (note := f"the origins of further wrong points in {mode}") not in self.untried:
                 self.untried.append(note)
             return True
@@ -230,6 +229,10 @@ class Inquiry:
         if self._parameters.on_device:
             values = jax.device_put(values)
         finding = Finding(mode, self._parameters.rebuilt(values), origin, where)
-        # A wrong rule is wrong in every mode, and need be named only once.
-        place = origin.kind, origin.name, origin.file, origin.line
-        self._findings.setdefault(place if origin.kind == "rule" else (*place, mode), finding)
+        place = origin.kind, origin.name, origin.file, origin.line, mode
+        # A wrong rule is wrong in every mode, and need be named in only one.
+        named = {kept.origin.name for kept in self._findings.values() if kept.mode != mode}
+        if place in self._findings or (origin.kind == "rule" and origin.name in named):
+            self._repeats[mode] += 1
+        else:
+            self._findings[place] = finding

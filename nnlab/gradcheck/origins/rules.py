@@ -62,9 +62,18 @@ def find(calls: dict[Site, Calls], allow: Collection[str]) -> list[Origin]:
     return list(found.values())
 
 
-def among(function: Traced, allow: Collection[str]) -> list[Origin]:
-    """`find`, for all the custom rules of a function that are not allowed."""
-    return find(taps.recorded(*function, lambda s: is_custom(s) and name_of(s) not in allow), allow)
+def among(function: Traced, allow: Collection[str], with_loops: bool = True) -> list[Origin]:
+    """`find`, for the custom rules of a function that are not allowed."""
+
+    def wanted(site: Site) -> bool:
+        if not is_custom(site) or name_of(site) in allow:
+            return False
+        inside = equations(site[-1].params["call_jaxpr"].jaxpr)
+        return with_loops or not any(eqn.primitive.name == "while" for eqn in inside)
+
+    if not any(wanted((eqn,)) for eqn in equations(function.closed.jaxpr)):
+        return []
+    return find(taps.recorded(*function, wanted), allow)
 
 
 def _within(
@@ -74,8 +83,6 @@ def _within(
     if not is_custom(site) or any(outer.primitive.name == "shard_map" for outer in site):
         return []
     body = site[-1].params["call_jaxpr"]
-    if not any(eqn.primitive in WITH_RULE for eqn in equations(body.jaxpr)):
-        return []
     moving, fixed = _split(operands, moves)
     inside = _alone((as_call(site[-1], body),), moves)
     closed = jax.make_jaxpr(lambda *moving: inside(list(moving), fixed))(*moving)

@@ -38,7 +38,9 @@ def origins(
         if Doubt.NOT_FINITE in doubts:
             return _searched(f, parameters, _in_value)
         if Doubt.SOLVER in doubts and grad is None:
-            return _searched(f, parameters, wrong=lambda each: (rules.among(each, allow), []))
+            return _searched(
+                f, parameters, wrong=lambda each: (rules.among(each, allow, with_loops=False), [])
+            )
         return [], []
     if grad is None:
         return _searched(f, parameters, _in_gradient, lambda each: _wrong(each, report, allow))
