@@ -152,7 +152,8 @@ def _pattern(
         scale = fit(seen, target)
         if abs(scale) < 1e-9 and norm(target) < 1e-9 * norm(seen):
             yield "the function does not change with this leaf here", np.zeros_like(wrong)
-        else:
+        # A claim that dwarfs the truth is explained by any small factor, whatever its direction.
+        elif norm(target - scale * seen) <= 0.1 * norm(target):
             yield _factor(ratio(1, scale)), scale * wrong
         if wrong.ndim >= 2:
             for rows, columns in (wrong.shape[-2:], wrong.shape[:-3:-1]):

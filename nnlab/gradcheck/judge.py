@@ -104,13 +104,17 @@ def _allowing_for_solvers(subject: Subject, rows: list[LeafCheck]) -> list[LeafC
     """A solver's rule gives the slope of the exact solution, and its code only approaches that."""
     function = subject.function
     small = [bool(row.mismatch and row.error <= _LOOSEST_SOLVER) for row in rows]
-    if not (isinstance(function, Traced) and function.iterates):
+    if not isinstance(function, Traced):
+        return rows
+    is_hidden = any(small) and function.program.hides_a_loop
+    if not (function.iterates or is_hidden):
         return rows
     hint = "; if the jump is a solver's, tighten its tolerance"
     rows = [dataclasses.replace(r, reason=r.reason + hint) if r.doubt in KINKS else r for r in rows]
     if not any(small):
         return rows
-    left = function.unconverged(subject.point, subject.cotangents())
+    # A hidden loop cannot be run on, so it is taken to be loose, though not for an exact factor.
+    left = [0.0, 1.0] if is_hidden else function.unconverged(subject.point, subject.cotangents())
 
     def allowing(row: LeafCheck) -> LeafCheck:
         # What is left to converge can be many times the last round's change. An exact factor in

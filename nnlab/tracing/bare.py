@@ -10,7 +10,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params, primit
 
 from nnlab.tracing import dtypes, programs, rounds
 from nnlab.tracing.cache import bounded_jit
-from nnlab.tracing.jaxprs import WITH_RULE, as_call, equations, rewritten
+from nnlab.tracing.jaxprs import WITH_RULE, as_call, bind, equations, rewritten
 from nnlab.tracing.sites import Site, own_line
 
 _JAXS_OWN = {
@@ -52,6 +52,18 @@ class BareProgram:
         """Whether it has rules that cannot be set aside: a linear solve's, or a new primitive's."""
         return any(map(_keeps_its_rule, equations(self._jaxpr)))
 
+    @functools.cached_property
+    def hides_a_loop(self) -> bool:
+        """Whether a primitive from outside JAX, such as a library's solver, compiles to a loop."""
+
+        def has_loop(eqn: JaxprEqn) -> bool:
+            avals: list[Any] = [atom.aval for atom in eqn.invars]
+            shapes = (jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)
+            return "stablehlo.while" in jax.jit(lambda *a: bind(eqn, *a)).lower(*shapes).as_text()
+
+        kept = filter(_keeps_its_rule, equations(self._jaxpr))
+        return any(has_loop(eqn) for eqn in kept if eqn.primitive not in _JAXS_OWN)
+
     @property
     def draws(self) -> bool:
         """Whether it draws random numbers."""
@@ -77,8 +89,8 @@ class BareProgram:
         return dtypes.has_narrow_arithmetic(self._jaxpr)
 
 
-def without_rules(jaxpr: Jaxpr) -> Jaxpr:
-    """With the code that each custom rule and `stop_gradient` wraps in its place."""
+def without_rules(jaxpr: Any) -> Any:
+    """A jaxpr, closed or not, with the code that each custom rule and `stop_gradient` wraps in its place."""
     return rewritten(jaxpr, _without_rule)
 
 

@@ -51,7 +51,7 @@ def test_a_fault_at_zero_comes_with_a_point_that_reproduces_it():
 
 def test_a_branch_far_away_is_found_by_its_comparison_inside_a_loop():
     far = sine("far", lambda x: jnp.where((x > 17.3) & (x < 18), 0, 1))
-    report = nnlab.audit(lambda x: jax.lax.fori_loop(0, 2, lambda _, y: y + far(x), x), 1.0)
+    report = nnlab.audit(lambda x: jax.lax.scan(lambda _, w: (_, w * far(x)), (), X)[1], 1.0)
     assert 17.3 <= only(report).point < 18
     assert list(report.unsupported) == ["forward"]
     assert "custom_vjp" in report.unsupported["forward"]

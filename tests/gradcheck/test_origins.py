@@ -114,6 +114,14 @@ def test_a_line_in_a_library_comes_with_the_users_own():
     assert "lambda x: optax.scale_gradient" in report.origins[0].caller.text
 
 
+def test_a_rule_that_ignores_its_delta_is_quoted_where_that_shows():
+    rule = jax.custom_vjp(lambda x: x)
+    rule.defvjp(lambda x: (x, None), lambda _, delta: (1 + 1e-8 + 0 * delta,))
+    origin, report = origin_of(lambda x: (rule(x[1]) + x[0]) / 1000, X)  # guilty
+    assert "with an incoming δ of" in origin.reason
+    assert "constant factor" not in report.reason  # though the claim dwarfs the truth
+
+
 def test_a_rule_is_not_blamed_for_an_input_that_does_not_move():
     @jax.custom_vjp
     def scaled(x, by):

@@ -133,10 +133,10 @@ def solve_with_a_transpose_off_by(error):
     )
 
 
-def primitive_with_a_rule_off_by(error):
+def primitive_with_a_rule_off_by(error, code=lambda x: 2 * x):
     double = Primitive("double")
     double.def_abstract_eval(lambda x: x)
-    mlir.register_lowering(double, mlir.lower_fun(lambda x: 2 * x, multiple_results=False))
+    mlir.register_lowering(double, mlir.lower_fun(code, multiple_results=False))
     ad.defjvp(double, lambda t, x: 2 * t * np.array([1 + error, 1, 1, 1]))
     return double.bind
 
@@ -149,6 +149,16 @@ def test_a_rule_that_cannot_be_set_aside_is_not_its_own_reference(make):
     assert check(1e-5, 0.0).verdict == "fail"
     report = check(1e-5, 1e12)  # which differences cannot see
     assert report.verdict == "fail" or report.sensitivity > 1e-5
+
+
+def test_a_primitive_that_hides_its_loop_may_be_a_solver():
+    def halves(x):
+        return jax.lax.fori_loop(0, 12, lambda _, total: x + total / 2, x)
+
+    loose, wrong = (
+        nnlab.check_grad(primitive_with_a_rule_off_by(e, halves), X) for e in (1e-3, 0.2)
+    )
+    assert (loose.records()[0]["doubt"], wrong.verdict) == ("solver", "fail")
 
 
 @pytest.mark.parametrize(("offset", "verdict"), [(1.0, "fail"), (1e-6, "fail"), (0.0, "pass")])

@@ -29,9 +29,7 @@ def at_comparisons(
 
     def chosen(point: Point, number: Any, is_bare: bool) -> Any:
         closed, gaps = jax.make_jaxpr(function)(*point), list[tuple[str, Any]]()
-        _run(
-            without_rules(closed.jaxpr) if is_bare else closed.jaxpr, [*closed.consts, *point], gaps
-        )
+        _run(without_rules(closed) if is_bare else closed, point, gaps)
         names[:] = [name for name, _ in gaps]
         return jnp.stack([*(gap for _, gap in gaps), jnp.zeros((), float)])[number]
 

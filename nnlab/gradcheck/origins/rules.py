@@ -103,6 +103,10 @@ def _heard(site: Site, rule: Any, calls: Calls, number: int, scale: float) -> Or
     row = next((row for row in judged(scaled, moving).rows if row.verdict == "fail"), None)
     if row is None:
         return None
+    # A rule that ignores its δ can be all but right when that is 1.
+    is_faint = scale == 1 and row.error < 1e-6
+    if is_faint and (louder := _heard(site, rule, calls, number, _SCALES[1])):
+        return louder
     grounds = [f"with an incoming δ of {scale:g}"] * (scale != 1)
     position = np.flatnonzero(calls.moves)[int(row.name[1 : row.name.index("]")])]
     if len(calls.moves) > 1 and (argument := position - site[-1].params.get("num_consts", 0)) >= 0:
