@@ -3,9 +3,9 @@
     pip install diffrax lineax optimistix
     python benchmarks/library_cases.py
 
-JAX's checker runs at its default tolerances, in float32 as the cases are given and in float64, which
-is its best. A case with a closed form is a fault if JAX's gradient, in either, is not finite or is
-over 1% from it. The others are taken to be right, and are marked if any checker does not pass them.
+JAX's checker runs in float64 at its default tolerances, which is its best. A case with a closed
+form is a fault if JAX's gradient, in float32 or in float64, is not finite or is over 1% from it.
+Every case that either checker does not pass must have one; the others are taken to be right.
 """
 
 import collections
@@ -29,7 +29,6 @@ from jax.test_util import check_grads
 
 import nnlab
 
-DTYPES = "float32", "float64"
 RNG, KEY = np.random.default_rng(0), jax.random.key(0)
 X, SCORES = np.float32(RNG.standard_normal((2, 3, 4)))
 LABELS, CHANCES = np.arange(3), np.float32(RNG.dirichlet(np.ones(4), 3))
@@ -143,7 +142,7 @@ def solver_cases():
 def label_of(name, f, params):
     if name not in TRUE:
         return "right"
-    for dtype in DTYPES:
+    for dtype in ("float32", "float64"):
         with jax.enable_x64(dtype == "float64"):
             found = jax.grad(lambda x: f(x).sum())(jnp.asarray(params, dtype))
         if not abs(np.asarray(found) - TRUE[name]).max() <= 0.01 * np.abs(TRUE[name]).max() + 1e-9:
@@ -151,10 +150,10 @@ def label_of(name, f, params):
     return "right"
 
 
-def by_jax(f, params, dtype):
+def by_jax(f, params):
     arrays, rest = eqx.partition(params, eqx.is_inexact_array)
-    with jax.enable_x64(dtype == "float64"):
-        wide = jax.tree.map(lambda x: jnp.asarray(x, dtype), arrays)
+    with jax.enable_x64(True):
+        wide = jax.tree.map(lambda x: jnp.asarray(x, float), arrays)
         try:
             check_grads(lambda p: f(eqx.combine(p, rest)), (wide,), 1, modes=["rev"])
         except AssertionError:
@@ -175,15 +174,10 @@ if __name__ == "__main__":
     counts = collections.Counter()
     for name, f, params in cases:
         label = label_of(name, f, params)
-        verdicts = {
-            "nnlab": verdict(lambda *args: nnlab.check_grad(*args).verdict, f, params),
-            **{f"JAX {dtype}": verdict(by_jax, f, params, dtype) for dtype in DTYPES},
-        }
-        counts.update(f"{label}: {checker} {said}" for checker, said in verdicts.items())
-        if label == "fault" or set(verdicts.values()) != {"pass"}:
-            print(
-                f"{label:6}{name}{'' if name in TRUE else ' (no closed form)'}",
-                verdicts,
-                flush=True,
-            )
+        ours = verdict(lambda *args: nnlab.check_grad(*args).verdict, f, params)
+        theirs = verdict(by_jax, f, params)
+        counts.update([f"{label}: nnlab {ours}", f"{label}: JAX {theirs}"])
+        if (label, ours, theirs) != ("right", "pass", "pass"):
+            unsettled = "" if name in TRUE else " (no closed form here)"
+            print(f"{label:6} nnlab {ours:14} JAX {theirs:14} {name}{unsettled}", flush=True)
     print(f"jax {jax.__version__}, {len(cases)} cases", *sorted(counts.items()), sep="\n")

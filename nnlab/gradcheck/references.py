@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 
 import jax
 import numpy as np
@@ -117,18 +118,22 @@ def _malformed(row: LeafCheck, subject: Subject, i: int, claimed: np.ndarray) ->
 
 def _is_idle(subject: Subject, i: int, claimed: np.ndarray) -> bool:
     """Whether a leaf that moves nothing is unused or cancels out, as the claim says it does."""
-    shaken = nearby(subject.point, min(1e3 * eps_of(subject.precision), 0.01))
+    distance = min(1e3 * eps_of(subject.precision), 0.01)
+    shaken = [nearby(subject.point, distance * by) for by in (1, -1, 0.6, -0.6)]
 
-    def is_zero(gradient: np.ndarray, again: np.ndarray) -> bool:
-        """Exactly, or as the noise that is left when terms cancel, as a softmax's shift does."""
-        return not gradient.any() or relative_error(gradient, again) > 0.1
+    def is_zero(gradient: np.ndarray, others: Iterable[np.ndarray]) -> bool:
+        """Exactly, or as the noise that is left when terms cancel, as a softmax's shift does.
 
-    if not is_zero(claimed, subject.gradient(shaken)[i]):
+        That noise is a few ulps, so it can be the same at two points by luck.
+        """
+        return not gradient.any() or any(relative_error(gradient, g) > 0.1 for g in others)
+
+    if not is_zero(claimed, (subject.gradient(point)[i] for point in shaken)):
         return False
-    bare, again = map(subject.bare_gradient, (subject.point, shaken))
+    bare = [found[i] for found in map(subject.bare_gradient, (subject.point, *shaken)) if found]
     # Fused code may round a maximum and its operand apart, and then the bare one divides by 0.
-    if bare and again and np.isfinite([bare[i], again[i]]).all():
-        return is_zero(bare[i], again[i])
+    if bare and np.isfinite(bare).all():
+        return is_zero(bare[0], bare[1:])
     if claimed.any() or not any(y.any() for y in subject.outputs):
         return True
     poisoned = [leaf * np.nan if j == i else leaf for j, leaf in enumerate(subject.point)]

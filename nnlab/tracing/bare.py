@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params, primitives
+from jax.extend.core import JaxprEqn, Primitive, jaxprs_in_params, primitives
 
 from nnlab.tracing import dtypes, programs, rounds
 from nnlab.tracing.cache import bounded_jit
@@ -59,7 +59,11 @@ class BareProgram:
         def has_loop(eqn: JaxprEqn) -> bool:
             avals: list[Any] = [atom.aval for atom in eqn.invars]
             shapes = (jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)
-            return "stablehlo.while" in jax.jit(lambda *a: bind(eqn, *a)).lower(*shapes).as_text()
+            try:
+                lowered = jax.jit(lambda *a: bind(eqn, *a)).lower(*shapes)
+            except (NameError, ValueError, TypeError):  # a collective, outside its shard_map
+                return False
+            return "stablehlo.while" in lowered.as_text()
 
         kept = filter(_keeps_its_rule, equations(self._jaxpr))
         return any(has_loop(eqn) for eqn in kept if eqn.primitive not in _JAXS_OWN)
