@@ -94,7 +94,7 @@ class BareProgram:
 
 
 def without_rules(jaxpr: Any) -> Any:
-    """A jaxpr, closed or not, with the code that each custom rule and `stop_gradient` wraps in its place."""
+    """A jaxpr, closed or not, with each custom rule and `stop_gradient` set aside."""
     return rewritten(jaxpr, _without_rule)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, primitives
 
 from nnlab.tracing.jaxprs import bind, interpreted
 from nnlab.tracing.sites import Site
@@ -19,7 +19,11 @@ Lanes: TypeAlias = tuple[Any, ...]
 Visit: TypeAlias = Callable[[Site, list[Lanes], Any], list[Lanes]]  # site, operands, loop's step
 
 NO_STEP = np.int32(-1)
-CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "call": "call_jaxpr", "remat2": "jaxpr"}
+# By name, the parameter that holds the body. JAX's versions name a closed call differently.
+CALLS = {
+    **dict.fromkeys(("jit", "remat2", "checkpoint"), "jaxpr"),
+    **dict.fromkeys((primitives.closed_call_p.name, "call"), "call_jaxpr"),
+}
 
 
 class Loop(NamedTuple):
