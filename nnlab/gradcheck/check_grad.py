@@ -4,9 +4,11 @@ import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from nnlab.gradcheck.doubts import Doubt
 from nnlab.gradcheck.judge import GradReport, judged
 from nnlab.gradcheck.origins import search, stops
 from nnlab.gradcheck.origins.origin import Origin
+from nnlab.gradcheck.safeguards import failed
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -67,12 +69,12 @@ def check_grad(
     except search.UNTRACEABLE as error:
         if not allow:
             raise
-        raise ValueError("allow needs a function that JAX can trace, as under jit") from error
-    origins: list[Origin] = []
-    notes = [*report.notes, *[f"Taken at their word: {', '.join(sorted(allow))}."] * bool(allow)]
-    if report.verdict == "fail" and grad is not None:
-        origins = [search.of_whole(grad, "rule", "passed as grad=, it is not the gradient of f")]
-    elif report.verdict == "fail":
-        origins, remarks = search.origins(f, params, report, allow)
-        notes += remarks
-    return dataclasses.replace(CheckedGradient(**vars(report)), notes=notes, origins=origins)
+        raise ValueError(stops.NEEDS_A_TRACE) from error
+    origins, remarks = search.origins(f, params, grad, report, allow)
+    taken = [f"Taken at their word: {', '.join(sorted(allow))}."] * bool(allow)
+    notes = [*report.notes, *taken, *remarks]
+    rows = report.rows
+    if any(origin.kind == "rule" for origin in origins):  # then no solver's tolerance is an excuse
+        reason = "it is {:.0e} from its reference, and a rule in it is wrong"
+        rows = [failed(r, reason.format(r.error)) if r.doubt is Doubt.SOLVER else r for r in rows]
+    return CheckedGradient(rows, notes, report.precision, origins)

@@ -1,7 +1,7 @@
 """Derivative rules, each judged alone on the inputs that it really got."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -10,71 +10,26 @@ import numpy as np
 
 from nnlab.gradcheck.judge import judged
 from nnlab.gradcheck.leaves import real_outputs
-from nnlab.gradcheck.origins.origin import Kind, Origin
+from nnlab.gradcheck.origins.origin import Origin, Traced
 from nnlab.gradcheck.probes import away_from_zero
+from nnlab.gradcheck.safeguards import REFUSALS
+from nnlab.tracing import taps
 from nnlab.tracing.bare import BareProgram
-from nnlab.tracing.jaxprs import WITH_RULE, bind
-from nnlab.tracing.sites import Site, line_of, name_of
+from nnlab.tracing.jaxprs import WITH_RULE, as_call, bind, equations
+from nnlab.tracing.sites import Site, caller_of, line_of, name_of
 from nnlab.tracing.taps import Calls
 
-_SCALES = (
-    1.0,
-    -(2.0**14),
-)  # of the incoming δ, since a rule that clips it is right for a small one
+_SCALES = 1.0, -(2.0**14)  # of the incoming δ, since a rule that clips it is right for a small one
 _HEARD = 3  # of a rule's suspect calls, the earliest and the worst so many go before the judge
 # JAX's derivatives of these are arithmetic that every program exercises.
-_PLAIN = frozenset(
-    [
-        "abs",
-        "add",
-        "add_any",
-        "broadcast_in_dim",
-        "clamp",
-        "concatenate",
-        "convert_element_type",
-        "copy",
-        "cos",
-        "cumsum",
-        "div",
-        "dot_general",
-        "dynamic_slice",
-        "dynamic_update_slice",
-        "eq",
-        "exp",
-        "gather",
-        "ge",
-        "gt",
-        "integer_pow",
-        "le",
-        "log",
-        "logistic",
-        "lt",
-        "max",
-        "min",
-        "mul",
-        "ne",
-        "neg",
-        "pad",
-        "pvary",
-        "reduce_max",
-        "reduce_min",
-        "reduce_sum",
-        "reshape",
-        "rev",
-        "select_n",
-        "sign",
-        "sin",
-        "slice",
-        "split",
-        "sqrt",
-        "square",
-        "squeeze",
-        "stop_gradient",
-        "sub",
-        "tanh",
-        "transpose",
-    ]
-)
+_PLAIN = {
+    "abs", "add", "add_any", "broadcast_in_dim", "clamp", "concatenate", "convert_element_type",
+    "copy", "cos", "cumsum", "div", "dot_general", "dynamic_slice", "dynamic_update_slice", "eq",
+    "exp", "gather", "ge", "gt", "integer_pow", "le", "log", "logistic", "lt", "max", "min", "mul",
+    "ne", "neg", "pad", "pvary", "reduce_max", "reduce_min", "reduce_sum", "reshape", "rev",
+    "select_n", "sign", "sin", "slice", "split", "sqrt", "square", "squeeze", "stop_gradient",
+    "sub", "tanh", "transpose",
+}  # fmt: skip
 
 
 def is_custom(site: Site) -> bool:
@@ -92,30 +47,75 @@ def is_special(site: Site) -> bool:
     return has_slope and not (is_plain or is_collective or eqn.effects)
 
 
-def find(calls: dict[Site, Calls]) -> Iterator[Origin]:
-    """An origin for each rule that is wrong, at the earliest of its calls that is seen to be."""
+def find(calls: dict[Site, Calls], allow: Collection[str]) -> list[Origin]:
+    """An origin for each line with a wrong rule, at the earliest call that is seen to be wrong."""
+    found: dict[tuple[Any, ...], Origin] = {}
     for site, own in calls.items():
+        if (name_of(site), *line_of(site), caller_of(site)) in found:
+            continue
         rule = _alone(site, own.moves)
-        heard = (_heard(site, rule, own, *suspect) for suspect in _suspects(site, rule, own))
-        if origin := next(filter(None, heard), None):
-            yield origin
+        suspects = _suspects(site, rule, own)
+        heard = next(filter(None, (_heard(site, rule, own, *each) for each in suspects)), None)
+        inner = _within(site, own.operands[suspects[0][0]], own.moves, allow) if suspects else []
+        for origin in filter(None, (*inner, heard)):
+            found.setdefault((origin.name, origin.file, origin.line, origin.caller), origin)
+    return list(found.values())
+
+
+def among(function: Traced, allow: Collection[str], with_loops: bool = True) -> list[Origin]:
+    """`find`, for the custom rules of a function that are not allowed."""
+
+    def wanted(site: Site) -> bool:
+        if not is_custom(site) or name_of(site) in allow:
+            return False
+        inside = equations(site[-1].params["call_jaxpr"].jaxpr)
+        return with_loops or not any(eqn.primitive.name == "while" for eqn in inside)
+
+    if not any(wanted((eqn,)) for eqn in equations(function.closed.jaxpr)):
+        return []
+    return find(taps.recorded(*function, wanted), allow)
+
+
+def _within(
+    site: Site, operands: list[Any], moves: list[bool], allow: Collection[str]
+) -> list[Origin]:
+    """A solver's rule differentiates the function that it is given, and inherits its faults."""
+    if not is_custom(site) or any(outer.primitive.name == "shard_map" for outer in site):
+        return []
+    body = site[-1].params["call_jaxpr"]
+    moving, fixed = _split(operands, moves)
+    inside = _alone((as_call(site[-1], body),), moves)
+    closed = jax.make_jaxpr(lambda *moving: inside(list(moving), fixed))(*moving)
+    try:
+        return among(Traced(closed, moving), allow)
+    except REFUSALS:  # code with no forward mode, which is often why a rule was written
+        return []
 
 
 def _heard(site: Site, rule: Any, calls: Calls, number: int, scale: float) -> Origin | None:
     """The judge's verdict on one call."""
     moving, fixed = _split(calls.operands[number], calls.moves)
-    first = site[-1].params.get("num_consts", 0)
-    inputs = dict(zip((np.flatnonzero(calls.moves) - first).tolist(), moving, strict=True))
-    report = judged(lambda xs: [scale * y for y in rule([*xs.values()], fixed)], inputs)
-    if report.verdict != "fail":
+
+    def scaled(moving: list[Any]) -> Any:
+        outputs = [scale * y for y in rule(moving, fixed)]
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    row = next((row for row in judged(scaled, moving).rows if row.verdict == "fail"), None)
+    if row is None:
         return None
-    name, delta = name_of(site), "" if scale == 1 else " and a large incoming δ"
+    # A rule that ignores its δ can be all but right when that is 1.
+    is_faint = scale == 1 and row.error < 1e-6
+    if is_faint and (louder := _heard(site, rule, calls, number, _SCALES[1])):
+        return louder
+    grounds = [f"with an incoming δ of {scale:g}"] * (scale != 1)
+    position = np.flatnonzero(calls.moves)[int(row.name[1 : row.name.index("]")])]
+    if len(calls.moves) > 1 and (argument := position - site[-1].params.get("num_consts", 0)) >= 0:
+        grounds.append(f"for input {argument}")
     reason = (
-        f"its derivative rule is wrong. Alone, with the inputs that it got{delta}, for input "
-        f'{report.reason}. If that is on purpose, pass allow=["{name}"]'
+        f"its rule is wrong on the inputs that it got: {', '.join([*grounds, row.reason])}. "
+        f'If that is on purpose, pass allow=["{name_of(site)}"]'
     )
-    kind: Kind = "rule" if is_custom(site) else "operation"
-    return Origin(kind, name, *line_of(site), calls.steps[number], reason)
+    return Origin.at(site, "rule" if is_custom(site) else "operation", calls.steps[number], reason)
 
 
 def _split(operands: Sequence[Any], moves: Sequence[bool]) -> tuple[list[Any], list[Any]]:
@@ -152,11 +152,12 @@ def _on_one_shard(operation: Any, params: dict[str, Any], avals: list[Any]) -> A
     def body(*operands: Any) -> list[Any]:
         varying = (tuple(axes & aval.manual_axis_type.varying) for aval in avals)
         pairs = zip(operands, varying, strict=True)
-        return [y[None] for y in operation(*(jax.lax.pcast(x, v, to="varying") for x, v in pairs))]
+        results = operation(*(jax.lax.pcast(x, v, to="varying") for x, v in pairs))
+        is_first = jax.lax.axis_index(tuple(axes)) == 0
+        return [jax.lax.psum(jnp.where(is_first, y, 0), tuple(axes)) for y in real_outputs(results)]
 
     settings = {"mesh": params["mesh"], "axis_names": axes, "check_vma": params["check_vma"]}
-    mapped = jax.shard_map(body, in_specs=jax.P(), out_specs=jax.P(tuple(axes)), **settings)
-    return lambda *operands: [y[0] for y in mapped(*operands)]
+    return jax.shard_map(body, in_specs=jax.P(), out_specs=jax.P(), **settings)
 
 
 def _suspects(site: Site, rule: Callable[..., Any], calls: Calls) -> list[tuple[int, float]]:
