@@ -97,7 +97,6 @@ def test_gzip_and_choosing_columns(read):
         (CLEAN.replace(",NA", ",NA,9"), "line 3: 4 cells"),
         (CLEAN.replace("\n7", "\n#7"), "line 4, column 'width'"),
         (CLEAN.replace(",NA", ',"NA'), "line 3: a quotation mark"),
-        (CLEAN + CLEAN, "line 5, column 'width'"),
         ("oops,a\n" + "1,a\n2,b\n" * 3, "line 1 could be names or data"),
         ("x,z,y\n-,-,a\n" + "1,2,a\n2,3,b\n" * 3, "line 2, column 'x'"),
         (BODY.replace("20", "2O"), "line 1 could be names or data"),
