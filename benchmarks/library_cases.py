@@ -1,6 +1,5 @@
 """`check_grad` and JAX's own checker on gradients from public libraries.
 
-    pip install diffrax lineax optimistix
     python benchmarks/library_cases.py
 
 JAX's checker runs in float64 at its default tolerances, which is its best. A case with a closed
