@@ -110,7 +110,8 @@ def refuse_not_finite(
     if not np.isfinite(block).all():
         row, *rest = index = tuple(np.argwhere(~np.isfinite(block))[0])
         overflow = f"that overflows {block.dtype}, so rescale the data"
-        remedy = overflow if np.isfinite(original[index]) else "fill it in or drop the row"
+        missing = "fill it in or drop the row" + ", or mask it with weights of 0" * (name == "y")
+        remedy = overflow if np.isfinite(original[index]) else missing
         where = place((first_row + row, *rest), source)
         raise ValueError(f"{name} holds {original[index]} at {where}; {remedy}")
 
@@ -161,6 +162,12 @@ def as_tokens(name: str, value: Any, shape: Shape, limit: int) -> jax.Array:
 def cast(tree: Any, dtype: DTypeLike) -> Any:
     """`tree` with every leaf as an array of `dtype`."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), tree)
+
+
+def widened(tree: Any) -> Any:
+    """`tree` in one dtype, of float32's width at least."""
+    with jax.numpy_dtype_promotion("standard"):
+        return cast(tree, jnp.result_type(jnp.float32, *jax.tree.leaves(tree)))
 
 
 def dtype_of(params: Params) -> np.dtype:

@@ -24,6 +24,8 @@ class AutodiffLayer(Layer):
             @functools.wraps(own)
             def forward(self: Layer, params: Params, x: jax.Array, key: Any = None) -> Any:
                 found = own(self, params, x, key)
+                if type(self).forward is not forward:  # a subclass's call of super().forward
+                    return found
                 return found[0] if isinstance(found, tuple) else found, (x, key)
 
             vars(forward)["keeps_inputs"] = True

@@ -115,6 +115,7 @@ class GlobalAvgPool(Layer):
     """The mean of each channel over an image's pixels or a sequence's steps, which share its δ."""
 
     mixes_examples = False
+    reads_sequences = True
 
     def init(self, key: jax.Array, in_shape: Shape, dtype: DTypeLike) -> tuple[Params, Shape]:
         if len(in_shape) < 2:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from nnlab._support import arguments
-from nnlab._support.arrays import Params, as_float_rows
+from nnlab._support.arrays import Params, as_array, as_float_rows
 from nnlab.layers.activations import Sigmoid, as_activation
 from nnlab.layers.base import Layer
 from nnlab.layers.dense import Dense
@@ -83,7 +83,15 @@ def decode(net: Network | Objective, params: Params, code: Any) -> jax.Array:
     a cross-entropy needs.
     """
     bare = _network(net)
-    scores = Network.apply(*assemble([(bare, params, halves(bare)[1])]), code)
+    back, own = assemble([(bare, params, halves(bare)[1])])
+    shape = as_array("code", code).shape[1:]
+    if (
+        bare.reads_sequences
+        and not back.reads_sequences
+        and len(shape) == len(back.input_shape) > 1
+    ):
+        back = dataclasses.replace(back, input_shape=(shape[0], *back.input_shape[1:]))
+    scores = back.apply(own, code)
     return net.loss.predict(scores) if isinstance(net, Objective) else scores
 
 

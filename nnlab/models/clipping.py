@@ -11,7 +11,7 @@ from nnlab._support import arguments
 from nnlab._support.arrays import Params
 from nnlab.networks import per_example
 from nnlab.networks.examples import weighted
-from nnlab.networks.objective import Key, Objective, check_objective
+from nnlab.networks.objective import Key, Objective
 
 
 def clip_per_example(limit: float) -> Callable[..., tuple[jax.Array, Params]]:
@@ -25,7 +25,11 @@ def clip_per_example(limit: float) -> Callable[..., tuple[jax.Array, Params]]:
     def clipped(
         objective: Objective, params: Params, x: Any, y: Any, key: Key = None, weights: Any = None
     ) -> tuple[jax.Array, Params]:
-        check_objective(objective)
+        if not isinstance(objective, Objective):
+            raise ValueError(
+                "clip_per_example needs an Objective; with a loss function, chain "
+                "optax.contrib.differentially_private_aggregate in front of the optimiser"
+            )
         params, batch = objective.check_inputs(params, x, y, weights)
         of_trained = functools.partial(per_example.norms, with_frozen=False)
         factors = limit / jnp.maximum(objective.each_example(of_trained, params, batch, key), limit)

@@ -12,7 +12,8 @@ import numpy as np
 import optax
 
 from nnlab._support import arguments
-from nnlab._support.arrays import Params
+from nnlab._support.arrays import Params, nested, replaced
+from nnlab.layers.embedding import Embedding, Positions
 from nnlab.networks.network import Network
 
 
@@ -28,7 +29,7 @@ def proximal_l1(
     if not callable(learning_rate):
         learning_rate = optax.constant_schedule(arguments.number("learning_rate", learning_rate))
 
-    def shrink(w: jax.Array, count: jax.Array) -> jax.Array:
+    def shrink(w: jax.Array, count: jax.Array, is_table: bool) -> jax.Array:
         threshold = jnp.asarray(strength * learning_rate(count), w.dtype)
         return w - jnp.clip(w, -threshold, threshold)
 
@@ -36,11 +37,14 @@ def proximal_l1(
 
 
 def max_norm(net: Network, limit: float) -> optax.GradientTransformation:
-    """After each step, scale down each unit's incoming weights whose norm exceeds `limit`."""
+    """After each step, scale down each unit's incoming weights whose norm exceeds `limit`.
+
+    In an `Embedding` and in `Positions`, that is each row.
+    """
     limit = arguments.positive("limit", limit)
 
-    def bound(w: jax.Array, count: jax.Array) -> jax.Array:
-        norms = jnp.sqrt((w * w).sum(tuple(range(w.ndim - 1)), keepdims=True))
+    def bound(w: jax.Array, count: jax.Array, is_table: bool) -> jax.Array:
+        norms = jnp.sqrt((w * w).sum(1 if is_table else tuple(range(w.ndim - 1)), keepdims=True))
         return w * (limit / jnp.maximum(norms, limit))
 
     return _projection(net, bound)
@@ -89,10 +93,17 @@ def _sizes(net: Network, params: Params) -> tuple[Params, np.ndarray]:
 
 
 def _projection(
-    net: Network, project: Callable[[jax.Array, jax.Array], jax.Array]
+    net: Network, project: Callable[[jax.Array, jax.Array, bool], jax.Array]
 ) -> optax.GradientTransformation:
-    """Changes the updates so that each weight lands on project(weight + update, step count)."""
+    """Changes the updates so that each weight lands on project(weight + update, step count, ...).
+
+    The third argument says whether the weight is a table of rows.
+    """
     _check(net)
+    tables = nested(
+        {s.name: {"w": True} for s in net.leaves if isinstance(s.layer, Embedding | Positions)}
+    )
+    are_tables = replaced(jax.tree.map(lambda _: False, net.shapes), tables)
 
     def update(
         updates: Params, count: jax.Array, params: Params | None = None
@@ -101,7 +112,9 @@ def _projection(
             raise ValueError(
                 "this transformation needs the parameters: update(grads, state, params)"
             )
-        projected = net.map_weights(lambda u, w: project(w + u, count) - w, updates, params)
+        projected = net.map_weights(
+            lambda u, w, is_table: project(w + u, count, is_table) - w, updates, params, are_tables
+        )
         return projected, optax.safe_increment(count)
 
     return optax.GradientTransformation(lambda _: jnp.zeros((), jnp.int32), update)

@@ -96,8 +96,13 @@ def _levels(net: Network) -> list[tuple[Slot, Slot | None]]:
             raise ValueError("net needs a hidden dense layer to pre-train, and ties need a code=")
         return [(slot, None) for slot in dense(net.chain)[:-1]]
     front, back = map(dense, halves(net))
-    if [slot.in_shape for slot in front] != [slot.out_shape for slot in reversed(back)]:
-        raise ValueError("net's decoder does not mirror its encoder; build it with autoencoder()")
+    if [(s.in_shape, s.out_shape) for s in front] != [
+        (s.out_shape, s.in_shape) for s in back[::-1]
+    ]:
+        raise ValueError(
+            "net's decoder does not mirror its encoder; build it with autoencoder(), and not "
+            "variational"
+        )
     return list(zip(front, reversed(back), strict=True))
 
 

@@ -120,6 +120,9 @@ def checked(activity: Any, net: Network) -> dict[str, Any]:
         slot = net.slots[path]
         if not isinstance(term, Penalty):
             raise ValueError(f"activity[{path!r}] must be a penalty such as L1(1e-3), got {term!r}")
+        arguments.not_overridden(
+            type(term), Penalty, ("value", "grad"), "Define cost and derivative"
+        )
         is_odd = not slot.out_shape or slot.out_shape[-1] % 2
         if isinstance(term, GaussianKL) and (is_odd or isinstance(slot.layer, Sample)):
             raise ValueError(

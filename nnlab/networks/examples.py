@@ -70,7 +70,7 @@ def checked_weights(weights: Any, rows: int, positions: int | None, dtype: DType
     """A user's weights, for so many `rows`, with a loss at so many `positions` if there are any."""
     array = on_host(as_array("weights", weights))
     shapes = [(rows,), *[(rows, positions)] * (positions is not None)]
-    if array.shape == (rows, 1) and array.shape not in shapes:
+    if array.shape == (rows, 1):
         array = array[:, 0]
     if array.shape not in shapes:
         kinds = zip(shapes, ("one an example", "one a position"), strict=False)
@@ -86,10 +86,10 @@ def checked_weights(weights: Any, rows: int, positions: int | None, dtype: DType
     return jnp.where(checked < 0, jnp.nan, checked) if is_traced(checked) else checked
 
 
-def without_padding(y: Any, weights: jax.Array, low: float, high: float) -> Any:
-    """A user's targets, with one that counts in the place of each whose weight is 0.
+def without_padding(y: Any, weights: jax.Array, bounds: tuple[float, float] | None) -> Any:
+    """A user's targets, with a sound one in the place of each bad one whose weight is 0.
 
-    Traced weights may be differentiated at 0, so then a target in [low, high] stays.
+    A bad one is not finite or lies outside the `bounds`. With none, any is.
     """
     counts: AnyArray = on_host(weights) != 0
     if not is_traced(weights) and counts.all():
@@ -100,8 +100,10 @@ def without_padding(y: Any, weights: jax.Array, low: float, high: float) -> Any:
     xp: Any = jnp if is_traced(weights) or is_traced(array) else np
     array, counts = xp.asarray(array), xp.asarray(counts)
     flat, counts = array.reshape(counts.size, -1), counts.reshape(-1, 1)
-    if is_traced(weights):
-        counts |= (xp.isfinite(flat) & (flat >= low) & (flat <= high)).all(1, keepdims=True)
+    if bounds:
+        counts = counts | (xp.isfinite(flat) & (flat >= bounds[0]) & (flat <= bounds[1])).all(
+            1, keepdims=True
+        )
     # If none counts: the first class, or equal probabilities.
     anything = xp.full(flat.shape[1], 1 / array.shape[-1] if flat.shape[1] > 1 else 0)
     filler = xp.where(counts.any(), flat[counts.argmax()], anything.astype(flat.dtype))

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from nnlab.layers.base import Layer
 from nnlab.layers.containers import Container
 from nnlab.layers.dense import Dense
 from nnlab.layers.embedding import Embedding
+from nnlab.layers.normalization import BatchNorm
 from nnlab.tracing.programs import Code, traced
 
 
@@ -168,4 +170,16 @@ def _shapes(layer: Layer, in_shape: Shape) -> tuple[Params, Shape]:
         raise ValueError(f"init must return a dict of floating-point arrays, got {params}")
     if missing := set(layer.buffers) - set(params):
         raise ValueError(f"it declares the buffers {sorted(missing)}, which init must return")
+    if not layer.buffers and _holds_a_batch_norm(params):
+        raise ValueError(
+            "it holds a BatchNorm, whose running statistics no step would reach in there; build "
+            "it from Sequential, Residual and Parallel"
+        )
     return params, out_shapes[0]
+
+
+def _holds_a_batch_norm(params: Any) -> bool:
+    def is_one(node: Any) -> bool:
+        return isinstance(node, dict) and set(node) == {*BatchNorm.starts, *BatchNorm.buffers}
+
+    return any(map(is_one, jax.tree.leaves(params, is_one)))

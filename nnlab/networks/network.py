@@ -246,7 +246,7 @@ class Network:
             own = named_leaves(slot.params) if slot.used else {}
             parts = [f"{name} {leaf.shape}" for name, leaf in own.items()]
             parts += [f"w tied to {slot.tied_to}"] * bool(slot.tied_to)
-            parts += ["frozen"] * bool(slot.frozen and parts)
+            parts += ["frozen"] * bool(slot.frozen and own)
             name = marked(slot.name, is_by_autodiff(slot.layer))
             rows.append((name, str(slot.out_shape), ", ".join(parts), f"{slot.size:,}" * bool(own)))
         rows.append(("total", "", "", f"{self.size:,}"))

@@ -166,8 +166,14 @@ class Objective:
             check_row_order("weights", weights, x)
             positions = shape[0] if len(shape) > 1 - self.loss.elementwise else None
             weights = examples.checked_weights(weights, len(inputs), positions, dtype)
-            y = examples.without_padding(y, weights, *self.loss.bounds(shape))
-        targets = self.loss.targets(y, shape, dtype)
+            y = examples.without_padding(y, weights, self.loss.bounds(shape))
+        try:
+            targets = self.loss.targets(y, shape, dtype)
+        except ValueError:
+            if weights is None:
+                raise
+            # Padding can be bad within the bounds too, as a row of probabilities that is all 0.
+            targets = self.loss.targets(examples.without_padding(y, weights, None), shape, dtype)
         if len(inputs) != len(targets):
             raise ValueError(
                 f"x has {len(inputs)} rows but y has {len(targets)}; give one target an example"

@@ -51,7 +51,7 @@ def refuse_mixing(net: Network, visits: Visits) -> None:
     for name, slot in net.slots.items():
         mixes = slot.layer.mixes_examples
         if mixes is True or (mixes == "in training" and visits[name].key is not None):
-            remedy = "freeze it, or pass no key" if mixes == "in training" else "leave it out"
+            remedy = "or freeze it" if mixes == "in training" else "or leave it out"
             raise ValueError(
                 f"{name} mixes the examples of a batch, so none has a gradient of its own; use "
                 f"LayerNorm in its place, {remedy}"

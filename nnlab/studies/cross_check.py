@@ -255,7 +255,9 @@ def _with_whole_network(
             return 0.0
         rule = rule_of(row.owner, hand.visits[row.owner].delta - auto.visits[row.owner].delta)
         found = rule.backward(*cast((rule.inputs, rule.delta), auto.visits[""].output.dtype))
-        return np.asarray(named_leaves(found)[row.quantity])
+        return np.asarray(named_leaves(found)[row.quantity]) / (
+            1 if row.quantity == DELTA else len(rule.delta)
+        )
 
     undecided, drift, result = bool(CrossReport(rows)), 0.0, []
     for row in rows:

@@ -129,7 +129,8 @@ def _first(count: int, tree: Any) -> Any:
 def _results(learner: Learner, count: int, now: Standing, reason: StopReason) -> Results:
     run, member = now.run, now.job.member
     swept = {} if member.rate is None else {"learning_rate": np.asarray(member.rate)}
-    swept |= {k: np.asarray(leaf) for k, leaf in zip(learner.swept(), member.leaves, strict=False)}
+    for name, leaf in zip(learner.swept(), member.leaves, strict=False):
+        swept[f"{name}.strength" if name in now.history else name] = np.asarray(leaf)
     best = np.full(run.epoch.shape, -1) if run.best is None else np.asarray(run.best.epoch)
     by_member = {
         "step_history": {name: values.T for name, values in now.every_step().items()},

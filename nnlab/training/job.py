@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from nnlab._support.arrays import widened
 from nnlab.tracing.programs import Program, run, traced
 from nnlab.training import optimizers, step
 from nnlab.training.data import BySize, Feed, Rows, Streamed, for_means
@@ -128,7 +129,7 @@ def first_state(
     """A fresh state for the parameters `start`, or the earlier `State` passed in their place."""
 
     def fresh(params: Any, rate: jax.Array | None) -> State:
-        params = step.widened(params)
+        params = widened(params)
         state = step.init_state(learner.at_rest(params), _at(optimizer, rate))
         return dataclasses.replace(state, params=params)
 

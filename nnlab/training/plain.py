@@ -10,12 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from nnlab._support.arrays import as_array, as_floats, first_where, is_traced, on_host, place
+from nnlab._support.arrays import (
+    as_array,
+    as_floats,
+    first_where,
+    is_traced,
+    on_host,
+    place,
+    widened,
+)
 from nnlab.gradcheck.check_grad import check_grad
 from nnlab.gradcheck.leaves import Parameters, parts_of
 from nnlab.gradcheck.report import Report
 from nnlab.gradcheck.safeguards import REFUSALS
-from nnlab.networks.examples import checked_weights
+from nnlab.networks.examples import checked_weights, without_padding
 from nnlab.networks.objective import Key
 from nnlab.networks.trace import Trace
 from nnlab.training.learner import Batch, Learner, Metrics, Recipe, Slope, by_rule, called
@@ -68,7 +76,7 @@ class Plain(Learner):
         return self.frame.tree.unflatten(leaf if is_trained else None for leaf, is_trained in pairs)
 
     def checked_params(self, params: Any) -> Any:
-        return jax.tree.map(jnp.asarray, params)
+        return widened(params)
 
     def whole(self, params: Any) -> Any:
         own, rest = iter(jax.tree.leaves(params)), self.fixed | self.frame.others
@@ -79,15 +87,18 @@ class Plain(Learner):
         return jax.device_put(jax.tree.leaves(self))
 
     def checked(self, data: Any, dtype: DTypeLike) -> Batch:
-        count = 1 + self.frame.has_y
-        x = y = _array("x", data[0], dtype)
-        if self.frame.has_y and data[1] is not data[0]:  # an autoencoder's stays one array
-            y = _array("y", data[1], dtype)
-        if len(x) != len(y) or not len(x):
-            raise ValueError(f"x has {len(x)} rows and y has {len(y)}; give one target an example")
-        positions = y.shape[1] if y.ndim > 1 else None
-        weights = (checked_weights(each, len(x), positions, dtype) for each in data[count:])
-        return *(x, y)[:count], *weights
+        x, y, weights = self._parts(data)
+        inputs = _array("x", x, dtype)
+        if weights is not None:
+            shape = inputs.shape if y is None else as_array("y", y).shape
+            weights = checked_weights(weights, len(inputs), (*shape, None)[1], dtype)
+            y = y if y is None else without_padding(y, weights, (-np.inf, np.inf))
+        if y is not None:
+            y = inputs if y is x else _array("y", y, dtype)  # an autoencoder's stays one array
+        if not len(inputs) or (y is not None and len(y) != len(inputs)):
+            rows = " and ".join(str(len(each)) for each in (inputs, y) if each is not None)
+            raise ValueError(f"it has {rows} rows; give at least one, and one target an example")
+        return tuple(each for each in (inputs, y, weights) if each is not None)
 
     def traced(self, params: Any, batch: Batch, key: Key, training: bool) -> tuple[Trace, Slope]:
         x, y, weights = self._parts(batch)

@@ -67,7 +67,8 @@ class Results:
     keys: jax.Array
     """The key with which `fit` reproduces each member."""
     swept: dict[str, np.ndarray]
-    """Each member's penalty strengths, and its learning rate if those were given."""
+    """Each member's penalty strengths, and its learning rate if those were given. Where
+    `history` has the name too, as of an activity term, it ends in ".strength"."""
     returns_best: bool
     """Whether `params` are those of the best epochs."""
     step_history: dict[str, np.ndarray]

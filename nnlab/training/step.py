@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from nnlab._support import arguments
-from nnlab._support.arrays import Params, cast, dtype_of, replaced
+from nnlab._support.arrays import Params, dtype_of, replaced, widened
 from nnlab.networks.objective import Method, Objective, check_objective
 from nnlab.tracing.precision import Precision
 from nnlab.training import optimizers
@@ -36,12 +36,6 @@ def init_state(params: Params, optimizer: optax.GradientTransformation) -> State
     return State(params, optimizers.initial_state(optimizer, params), jnp.zeros((), jnp.int32))
 
 
-def widened(params: Any) -> Any:
-    """`params` in one dtype, of float32's width at least."""
-    with jax.numpy_dtype_promotion("standard"):
-        return cast(params, jnp.result_type(jnp.float32, *jax.tree.leaves(params)))
-
-
 def step(
     objective: Objective,
     optimizer: optax.GradientTransformation,
@@ -60,7 +54,7 @@ def step(
     there is no noise, but `BatchNorm` still trains.
     """
     check_objective(objective)
-    learner = Supervised.of(objective, Recipe(method, precision), (x, y))
+    learner = Supervised(objective, Recipe(method, precision))
     state = dataclasses.replace(state, params=learner.checked_params(state.params))
     batch = learner.checked((x, y, weights), dtype_of(state.params))
     if key is not None:

@@ -79,7 +79,9 @@ class Supervised(Learner):
     def rows_at_once(self, data: Batch, batch_size: int | None = None) -> int:
         slots = self.objective.net.laid_out(data[0].shape[1:]).below()
         widest = max(math.prod(slot.out_shape) for slot in slots)
-        return max(1, min(MOST_ROWS, _MOST_ELEMENTS // widest))
+        terms = activity.named(self.objective.activity)
+        wanted = len(data[0]) if any(term.of_batch_mean for _, _, term in terms) else MOST_ROWS
+        return max(1, min(wanted, _MOST_ELEMENTS // widest))
 
     def check_batch_size(self, batch: Batch, size: int) -> None:
         for slot in self.objective.net.laid_out(batch[0].shape[1:]).below():
@@ -97,7 +99,7 @@ class Supervised(Learner):
         )
         buffers = objective.net.next_buffers(found.visits)
         if callable(method) and training:
-            if key is None and buffers:
+            if key is None and any(s.layer.buffers and not s.frozen for s in objective.net.leaves):
                 raise ValueError("a rule as method can tell training only by its key; pass one")
             arguments = objective, params, examples.x, examples.y, key
             value, grads = by_rule(method, *arguments, weights=examples.weights, like=params)

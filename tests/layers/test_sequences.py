@@ -131,3 +131,10 @@ def test_a_large_vocabulary_is_measured_a_few_rows_at_a_time(model, monkeypatch)
     scores = nnlab.evaluate(objective, params, (x, y), {"rows": lambda _, trace: len(trace.x)})
     assert scores["rows"] == 1
     assert scores["loss"] == pytest.approx(jax.jit(objective.value)(params, x, y))
+
+
+def test_a_decoder_takes_the_lengths_that_its_encoder_gives():
+    objective, params, x, _ = problem([nnlab.RNN(3, True), nnlab.Dense(4)], (5, 4))
+    net = nnlab.Network(objective.net.layers, (5, 4), code="rnn1")
+    rebuilt = jax.jit(lambda: nnlab.decode(net, params, nnlab.encode(net, params, x[:, :2])))()
+    assert_close(rebuilt, np.asarray(net.apply(params, x))[:, :2], 1e-5)

@@ -144,14 +144,37 @@ def test_bad_weights_are_refused(weights, message):
 
 def test_terms_that_cannot_work_are_refused():
     objective, params, x, y = with_terms("float32", **SPARSE)
+    drawn = nnlab.autoencoder((4, 2), variational=True)
+    zeros = jax.tree.map(lambda spec: np.zeros(spec.shape), drawn.shapes)
+    settings = {"optimizer": optax.sgd(1), "epochs": 1, "batch_size": 2, "key": jax.random.key(0)}
     attempts = {
         "whole batch": lambda: objective.per_example_grad_norms(params, x, y),
         "not on the weights": lambda: dataclasses.replace(objective, penalty=nnlab.GaussianKL(1)),
         "the layer before Sample": lambda: with_terms("float32", sample1=nnlab.GaussianKL(1)),
         "negative ones": lambda: with_terms("float32", dense2=nnlab.KLSparsity(1, 0.1)),
         "each name in activity": lambda: with_terms("float32", dense9=nnlab.L1(1)),
+        "not variational": lambda: nnlab.pretrain(drawn, zeros, x, **settings),
+        "Define cost": lambda: with_terms(
+            "float32", dense2=type("Own", (nnlab.L2,), {"grad": abs})(1)
+        ),
         "neither tied": lambda: nnlab.autoencoder((4, 2), tied=True, variational=True),
     }
     for message, attempt in attempts.items():
         with pytest.raises(ValueError, match=message):
             attempt()
+
+
+def test_only_a_bad_target_is_replaced_under_a_weight_of_0():
+    objective, _, x, y = problem([nnlab.Dense(3)], loss=nnlab.SoftmaxCrossEntropy())
+    labels, weights = [0, 1, 2, 1, 2, -100], np.array([1, 1, 1, 0, 0, 0])
+    assert objective.check_data(x, labels, weights, "float32").y.tolist() == [0, 1, 2, 1, 2, 0]
+    rows = objective.check_data(x, y * weights[:, None], weights[:, None], "float32").y
+    assert_close(rows, y[[0, 1, 2, 0, 0, 0]], 1e-7)
+
+
+def test_a_term_of_the_batchs_mean_is_evaluated_over_all_the_rows():
+    objective, params, x, y = problem([nnlab.Sigmoid()], 1, rows=1100)
+    objective = dataclasses.replace(objective, activity={"sigmoid1": nnlab.KLSparsity(1, 0.2)})
+    mean = (1 / (1 + np.exp(-x))).mean()
+    found = nnlab.evaluate(objective, params, (np.sort(x, 0), y))["sigmoid1.klsparsity"]
+    assert found == pytest.approx(0.2 * np.log(0.2 / mean) + 0.8 * np.log(0.8 / (1 - mean)), 1e-4)

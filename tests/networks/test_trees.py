@@ -222,3 +222,33 @@ def test_an_autodiff_layer_is_marked_and_judged_by_differences():
 def test_a_tree_that_does_not_fit_together_is_refused(build, message):
     with pytest.raises(ValueError, match=message):
         nnlab.Network(build(), 4)
+
+
+def test_a_bias_that_a_batch_norm_cancels_passes_however_large_the_delta_above():
+    objective, params, x, y = problem([nnlab.Dense(4), nnlab.BatchNorm(), nnlab.Dense(1)])
+    report = nnlab.cross_check(objective, params, x, y + 1e5, jax.random.key(0))
+    assert report.verdict == "pass"
+
+
+def test_super_gives_an_autodiff_layer_what_its_parent_wrote():
+    class Doubled(Swish):
+        def forward(self, params, x, key):
+            return 2 * super().forward(params, x, key)
+
+    assert Doubled().forward({"beta": 0.0}, jnp.ones(1), None)[0] == 1
+
+
+def test_a_batch_norm_that_no_step_would_reach_is_refused():
+    class Hiding(Swish):
+        def init(self, *args):
+            return nnlab.Sequential([nnlab.BatchNorm()]).init(*args)
+
+    with pytest.raises(ValueError, match=r"hiding1.*holds a BatchNorm"):
+        nnlab.Network([Hiding()], 4)
+
+
+def test_max_norm_bounds_an_embeddings_rows():
+    net, w = nnlab.Network([nnlab.Embedding(2, 2)], 1), np.float32([[3, 4], [0, 0.5]])
+    bound, params = nnlab.max_norm(net, 1.0), {"embedding1": {"w": w}}
+    updates, _ = jax.jit(bound.update)({"embedding1": {"w": 0 * w}}, bound.init(params), params)
+    assert_close(w + updates["embedding1"]["w"], np.array([[0.6, 0.8], [0, 0.5]]), 1e-6)

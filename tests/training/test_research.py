@@ -127,6 +127,8 @@ def test_all_of_it_resumes_to_the_same_bits_and_runs_many_at_once(kind, key, tmp
     assert_close(arrays(many.member(1)), arrays(whole), 1e-5)
     assert len(whole.step_history["slope"]) == 6
     assert "accuracy" not in whole.history
+    if kind == "variational":
+        assert many.records()[1]["dense1.gaussiankl.strength"] == 1
 
     file = on_devices | {"checkpoint": tmp_path / "run", "resume": True}
     for epochs in (1, 3):
@@ -182,3 +184,11 @@ def test_a_function_that_breaks_its_contract_is_refused(options, message):
     arguments = {"objective": objective, "params": params, "data": (x, y, np.ones(6))}
     with pytest.raises(ValueError, match=message):
         nnlab.fit(**arguments | options, optimizer=STILL, epochs=1)
+
+
+def test_a_plain_function_gets_padding_masked_and_data_at_full_width():
+    def loss(model, x, y, key, weights):
+        return (weights * (model["w"] * x - y) ** 2).sum()
+
+    model = {"a": np.ones(1, jnp.bfloat16), "w": 1.0}
+    assert nnlab.evaluate(loss, model, ([1001.0, 5.0], [1000, np.nan], [1, 0])) == {"loss": 1}
