@@ -1,7 +1,7 @@
 """Recurrent layers, with backpropagation through time.
 
-Only the recurrence runs step by step. The input's product, and the gradients of all the weights,
-are one large product each, outside the loop.
+In `RNN` and `GRU`, the input's product and the weights' gradients are one large product each,
+outside the loop. `LSTM` takes [xₜ, hₜ₋₁] times [W; U] inside it, and so never stores its wide d.
 """
 
 import dataclasses
@@ -118,24 +118,25 @@ class LSTM(_Recurrent):
         return params, out_shape
 
     def forward(self, params: Params, x: jax.Array, key: jax.Array | None) -> tuple[jax.Array, Any]:
-        def advance(state: Any, driven: jax.Array) -> Any:
+        both = jnp.concatenate([params["w"], params["u"]])
+
+        def advance(state: Any, x: jax.Array) -> Any:
             h, before = state
-            i, f, g, o = jnp.split(driven + h @ params["u"], 4, -1)
+            seen = jnp.concatenate([x, h], -1)
+            i, f, g, o = jnp.split(self.add_bias(params, seen @ both), 4, -1)
             i, f, g, o = logistic(i), logistic(f), jnp.tanh(g), logistic(o)
             c = f * before + i * g
-            squashed = jnp.tanh(c)
-            return (o * squashed, c), (o * squashed, (i, f, g, o, before, squashed))
+            h = o * jnp.tanh(c)
+            return (h, c), (h, (seen, i, f, g, o, before))
 
-        x = x.swapaxes(0, 1)  # time first
-        driven = self.add_bias(params, x @ params["w"])
-        zeros = jnp.zeros_like(driven[0, :, : self.size])
-        _, (h, inner) = jax.lax.scan(advance, (zeros, zeros), driven)
-        return self._output(h), (x, h, inner)
+        zeros = jnp.zeros((len(x), self.size), jnp.result_type(x, both))
+        (last, _), (h, inner) = jax.lax.scan(advance, (zeros, zeros), x.swapaxes(0, 1))
+        return h.swapaxes(0, 1) if self.return_sequences else last, inner
 
     def backward(self, params: Params, cache: Any, delta: jax.Array) -> tuple[Params, jax.Array]:
         def retreat(later: Any, now: Any) -> Any:
-            (i, f, g, o, before, squashed), delta = now
-            by_h = _plus(later[0], delta)
+            (seen, i, f, g, o, before), delta = now
+            by_h, squashed = _plus(later[0], delta), jnp.tanh(f * before + i * g)
             by_c = by_h * o * (1 - squashed) * (1 + squashed) + later[1]
             by_gates = [
                 by_c * g * i * (1 - i),
@@ -144,12 +145,14 @@ class LSTM(_Recurrent):
                 by_h * squashed * o * (1 - o),
             ]
             d = jnp.concatenate(by_gates, -1)
-            return (d @ params["u"].T, f * by_c), d
+            sums = jax.tree.map(jnp.add, later[2], {"w": seen.T @ d} | self.bias_grad(d))
+            return (d @ params["u"].T, f * by_c, sums), d @ params["w"].T
 
-        (x, h, inner), (last, deltas) = cache, self._deltas(delta)
-        _, d = jax.lax.scan(retreat, (last, jnp.zeros_like(last)), (inner, deltas), reverse=True)
-        grads, handed_back = self._from_drive(params, x, d)
-        return grads | {"u": summed_outer(h[:-1], d[1:])}, handed_back
+        (last, deltas), features = self._deltas(delta), len(params["w"])
+        zeros = jnp.zeros((features + self.size, 4 * self.size), delta.dtype)
+        start = last, jnp.zeros_like(last), {"w": zeros} | self.bias_grad(zeros)
+        (_, _, sums), by_x = jax.lax.scan(retreat, start, (cache, deltas), reverse=True)
+        return sums | {"w": sums["w"][:features], "u": sums["w"][features:]}, by_x.swapaxes(0, 1)
 
 
 @dataclasses.dataclass(frozen=True)
