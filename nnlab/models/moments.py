@@ -11,6 +11,7 @@ import numpy as np
 from nnlab._support.arrays import as_array, check_column_order, refuse_not_finite
 
 _BLOCK_ROWS = 4096
+_SAMPLE_STRIDE = 61
 
 
 def is_stream(x: Any) -> bool:
@@ -66,6 +67,23 @@ def _gram(deviations: np.ndarray) -> np.ndarray:
         return np.asarray(gram_on_device(deviations))
 
 
+def _products(block: np.ndarray, dtype: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The block's mean, DᵀD for its deviations D from some point, and the mean of D.
+
+    Where each column's mean is within twice its spread, 0 is such a point at a cost of two bits.
+    """
+    sample = block[::_SAMPLE_STRIDE]
+    if (
+        block.dtype == dtype
+        and len(sample) > 30
+        and (abs(sample.mean(0)) <= 2 * sample.std(0)).all()
+    ):
+        mean = (np.ones(len(block), dtype) @ block).astype(np.float64) / len(block)
+        return mean, _gram(block), mean
+    mean, deviations = centred(block, dtype)
+    return mean, _gram(deviations), np.zeros_like(mean)
+
+
 @dataclasses.dataclass(frozen=True)
 class Moments:
     """Of all rows: their count, their mean, and Σ (row − mean)ᵀ (row − mean), in float64."""
@@ -82,12 +100,12 @@ def moments(stream: Iterable[np.ndarray], dtype: Any) -> Moments:
     """
     rows, origin = 0, None
     for block in stream:
-        block_mean, deviations = centred(block, dtype)
+        block_mean, products, offset = _products(block, dtype)
         if origin is None:
             origin, mean = block_mean, np.zeros_like(block_mean)
             scatter = np.zeros((len(mean), len(mean)))
         shift, share = block_mean - origin - mean, len(block) / (rows + len(block))
-        scatter += _gram(deviations)
-        scatter += np.outer(shift, shift * (rows * share))
+        scatter += products
+        scatter += np.stack([shift, offset], 1) @ [rows * share * shift, -len(block) * offset]
         rows, mean = rows + len(block), mean + share * shift
     return Moments(rows, origin + mean, scatter)

@@ -197,8 +197,18 @@ def _by_svd(x: np.ndarray) -> _Spectrum:
 
 def _by_eigh(sums: moments.Moments) -> _Spectrum:
     covariance = sums.scatter / (sums.rows - 1)
-    variances, directions = np.linalg.eigh(covariance)
-    return _Spectrum(sums.rows, sums.mean, variances[::-1], directions.T[::-1], np.diag(covariance))
+    # A constant column is a direction of its own, with no variance.
+    varies = np.flatnonzero(np.diag(covariance))
+    variances, directions, part = (
+        np.zeros(len(covariance)),
+        np.eye(len(covariance)),
+        np.ix_(varies, varies),
+    )
+    variances[varies], directions[part] = np.linalg.eigh(covariance[part])
+    order = np.argsort(variances)[::-1]
+    return _Spectrum(
+        sums.rows, sums.mean, variances[order], directions.T[order], np.diag(covariance)
+    )
 
 
 def _by_scaled_factor(sums: moments.Moments) -> _Spectrum:
