@@ -161,7 +161,14 @@ def as_tokens(name: str, value: Any, shape: Shape, limit: int) -> jax.Array:
 
 def cast(tree: Any, dtype: DTypeLike) -> Any:
     """`tree` with every leaf as an array of `dtype`."""
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), tree)
+
+    def one(leaf: Any) -> jax.Array:
+        is_on_one = isinstance(leaf, jax.Array) and not is_traced(leaf) and not leaf.committed
+        if is_on_one and leaf.dtype != dtype and on_host(leaf) is not leaf:
+            return jax.device_put(np.asarray(leaf, dtype))  # which compiles nothing
+        return jnp.asarray(leaf, dtype)
+
+    return jax.tree.map(one, tree)
 
 
 def widened(tree: Any) -> Any:

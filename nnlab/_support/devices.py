@@ -54,6 +54,46 @@ def constrained(tree: Any, mesh: Mesh | None, split: bool) -> Any:
     return tree if mesh is None else jax.lax.with_sharding_constraint(tree, sharding(mesh, split))
 
 
+def copied(tree: Any) -> Any:
+    """`tree` in buffers of its own, where it lies."""
+
+    def copy(leaf: Any) -> jax.Array:
+        if not isinstance(leaf, jax.Array):
+            return jax.device_put(np.array(leaf))
+        return jax.device_put(leaf, leaf.sharding if leaf.committed else None, may_alias=False)
+
+    return jax.tree.map(copy, tree)
+
+
+def platform_of(tree: Any, mesh: Mesh | None) -> str:
+    """The backend that computes on `tree`: "cpu", "gpu" or "tpu"."""
+    devices = jax.tree.leaves(tree)[0].devices() if mesh is None else mesh.local_devices
+    return next(iter(devices)).platform
+
+
+def float64_device() -> Any:
+    """The CPU if the default backend has no true float64, else None."""
+    lacks_it = jax.default_backend().lower() in ("tpu", "metal")
+    return jax.local_devices(backend="cpu")[0] if lacks_it else None
+
+
+def for_float64(tree: Any) -> Any:
+    """`tree`, with its JAX arrays on a device that has true float64."""
+    if (device := float64_device()) is None:
+        return tree
+
+    def moved(leaf: Any) -> Any:
+        is_placed = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+        return jax.device_put(leaf, device) if is_placed else leaf
+
+    return jax.tree.map(moved, tree)
+
+
+def memory_of_device() -> int | None:
+    """In bytes, if the default device has memory of its own."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+
+
 def writes_for(mesh: Mesh | None) -> bool:
     """Whether this process is the one that writes the files of a run on `mesh`."""
     return mesh is None or mesh.devices.flat[0].process_index == jax.process_index()

@@ -53,7 +53,7 @@ def _column(subject: Subject, i: int, index: tuple[int, ...], step: float) -> np
     unit[index] = 1
 
     def central(step: float) -> np.ndarray:
-        right, left = (_joined(move(i, subject.point[i] + h * unit)) for h in (step, -step))
+        right, left = (_joined(move({i: subject.point[i] + h * unit})) for h in (step, -step))
         return (right - left) / (2 * step)
 
     return (4 * central(step) - central(2 * step)) / 3

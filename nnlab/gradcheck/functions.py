@@ -83,9 +83,9 @@ class BlackBox:
 
     value_afresh = value
 
-    def moving(self, leaves: Leaves) -> Callable[[int, np.ndarray], list[Any]]:
-        """The outputs as a function of (i, leaf i), with the other leaves at rest."""
-        return lambda i, moved: self.value([*leaves[:i], moved, *leaves[i + 1 :]])
+    def moving(self, leaves: Leaves) -> Callable[[dict[int, np.ndarray]], list[Any]]:
+        """The outputs as a function of some leaves, by their positions, with the others at rest."""
+        return lambda moved: self.value([moved.get(i, leaf) for i, leaf in enumerate(leaves)])
 
     def value_and_grad(
         self, leaves: Leaves, cotangents: list[Any], afresh_in: list[np.dtype] | None = None
@@ -130,11 +130,11 @@ class Traced:
         arguments = self._arguments(leaves)
         return BareProgram(self._code.outputs, arguments)(arguments)
 
-    def moving(self, leaves: Leaves) -> Callable[[int, np.ndarray], list[Any]]:
-        """The outputs as a function of (i, leaf i), with the other leaves at rest."""
+    def moving(self, leaves: Leaves) -> Callable[[dict[int, np.ndarray]], list[Any]]:
+        """The outputs as a function of some leaves, by their positions, with the others at rest."""
         rest = self._arguments(leaves)
-        return lambda i, moved: self.program(
-            [*rest[:i], np.asarray(moved, self._dtypes[i]), *rest[i + 1 :]]
+        return lambda moved: self.program(
+            [np.asarray(moved[i], x.dtype) if i in moved else x for i, x in enumerate(rest)]
         )
 
     def value_and_grad(
@@ -196,7 +196,7 @@ class Traced:
 
     def _compiled(self, arguments: list[Any], cotangents: list[Any]) -> Callable[..., Any]:
         try:
-            return BareProgram(self._differentiate, arguments, cotangents)
+            return BareProgram(self._differentiate, arguments, cotangents, seldom=True)
         except REFUSALS:  # a rule may call NumPy; a true error shows again in the plain call
             return self._differentiate
 

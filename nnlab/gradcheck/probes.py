@@ -95,6 +95,8 @@ class Probes:
         self._scale = typical(point)
         self.limit = max(0.01, 8 * eps**0.5)
         """The worst tolerance that still counts as a check."""
+        self.vouched: tuple[np.ndarray, Opinion] | None = None
+        """A gradient that has passed together with other leaves', and how."""
         self.direction = functools.cache(self._direction)
         self._first = functools.cache(self._first_estimate)
         self._ladder = functools.cache(self._all_steps)
@@ -112,18 +114,24 @@ class Probes:
 
         return Probes(change, np.ones_like(units), self._rounding, self._eps, self._floor), units
 
-    def opinion(self, claimed: np.ndarray, slack: float = 0.0, probes: int = _PROBES) -> Opinion:
+    def opinion(
+        self,
+        claimed: np.ndarray,
+        slack: float = 0.0,
+        probes: int = _PROBES,
+        may_glance: bool = True,
+    ) -> Opinion:
         """Judge a gradient, whose own rounding error may have a norm of `slack`."""
+        if self.vouched and np.array_equal(claimed, self.vouched[0]):
+            return self.vouched[1]
         size, opinions = norm(claimed), []
         for probe in range(min(probes, self.point.size)):
             claim = float(np.vdot(claimed, self.direction(probe)))
             # No gradient is surer than an ulp of the point makes it. At a minimum, that is all.
             unsure = 4 * self._eps * self._scale * self._first(probe).curvature
             allowance = self._floor * size + slack + unsure
-            opinions.append(
-                self._at_a_glance(probe, claim, size, allowance)
-                or self._in_full(probe, claim, size, allowance)
-            )
+            glance = self._at_a_glance(probe, claim, size, allowance) if may_glance else None
+            opinions.append(glance or self._in_full(probe, claim, size, allowance))
             if opinions[-1].verdict == "fail" or opinions[-1].doubt is Doubt.KINK:
                 return opinions[-1]
         return max(opinions, key=lambda opinion: (bool(opinion.doubt), opinion.sensitivity))

@@ -11,6 +11,7 @@ from nnlab.gradcheck import diagnosis
 from nnlab.gradcheck.diagnosis import Mismatch, first_not_finite, largest, relative_error
 from nnlab.gradcheck.doubts import Doubt
 from nnlab.gradcheck.entries import as_one_slope
+from nnlab.gradcheck.groups import vouched
 from nnlab.gradcheck.leaves import Leaves, eps_of
 from nnlab.gradcheck.probes import Probes, nearby, norm
 from nnlab.gradcheck.report import Verdict
@@ -85,6 +86,8 @@ def compared(subject: Subject, trial: Leaves) -> list[LeafCheck]:
     independent = program is not None and (program.has_rules or not subject.by_jax)
     gradient = subject.bare_gradient(subject.point) if independent else None
     bare = None if gradient is None else _BareAutodiff(subject, gradient)
+    first = trial if gradient is None else gradient  # which differences are asked about first
+    passes = vouched(subject, first)
     probes_of, rows, idle = subject.probes(), [], {}
     for i, (name, claimed) in enumerate(zip(subject.names, trial, strict=True)):
         blank = LeafCheck(name, claimed.size, "inconclusive")
@@ -92,6 +95,7 @@ def compared(subject: Subject, trial: Leaves) -> list[LeafCheck]:
             rows.append(row)
             continue
         probes = probes_of(i)
+        probes.vouched = (first[i], passes[i]) if i in passes else None
         row = _by_bare_autodiff(blank, subject, i, claimed, probes, bare) if bare else None
         # Nor can it vouch for a rule that stays in the bare code.
         if row is None or (row.verdict == "pass" and program and program.keeps_rules):

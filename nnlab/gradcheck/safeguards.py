@@ -8,8 +8,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
+from nnlab._support import devices
 from nnlab.gradcheck.diagnosis import first_not_finite, relative_error
 from nnlab.gradcheck.doubts import KINKS, Doubt
 from nnlab.gradcheck.leaves import Leaves, eps_of
@@ -94,13 +96,15 @@ def described(error: Exception) -> str:
     return f"{type(error).__name__}{where}: {first_line}"
 
 
-def pinned_notes(precision: Any, line: str = "", refusal: str = "") -> list[str]:
-    """What a report says if it was not judged in float64."""
+def precision_notes(precision: Any, line: str = "", refusal: str = "") -> list[str]:
+    """What a report says if it was not judged in float64, or not on the default device."""
+    moved = f"It was judged on the CPU, since a {jax.default_backend()} device has no true float64."
+    notes = [moved] if devices.float64_device() else []
     if precision == np.float64:
-        return []
+        return notes
     where = f" at {line}" if line else ""
     note = f"The code pins {np.dtype(precision)}{where}, so it was judged at that precision."
-    return [f"{note} In float64 it raised {refusal}." if refusal else note]
+    return [*notes, f"{note} In float64 it raised {refusal}." if refusal else note]
 
 
 def spread(first: Leaves, again: Leaves) -> float:

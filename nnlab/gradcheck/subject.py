@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 from nnlab.gradcheck.functions import Code, runnable
 from nnlab.gradcheck.leaves import Leaves, Parameters, as_float64, eps_of, parts_of
 from nnlab.gradcheck.probes import Probes, away_from_zero, probes_for
-from nnlab.gradcheck.safeguards import floor_for, pinned_notes, widest
+from nnlab.gradcheck.safeguards import floor_for, precision_notes, widest
 from nnlab.tracing.precision import full_precision
 
 _SEVERAL = "To check f(a, b), write check_grad(lambda p: f(*p), (a, b))"
@@ -79,7 +78,7 @@ class Subject:
         """What a report says of how the function was run."""
         program, parameters = self.function.program, self._code.parameters
         line = program.pinning_line if program and not self.refusal else ""
-        notes = [*pinned_notes(self.precision, line, self.refusal), *self.function.notes]
+        notes = [*precision_notes(self.precision, line, self.refusal), *self.function.notes]
         if self.noise:
             notes.append(f"Runs of f differ by {self.noise:.0e}; it was judged within that noise.")
         if parameters.settings:
@@ -110,7 +109,7 @@ class Subject:
         """The numerical reference for leaf i."""
         move, eps = self.function.moving(self.point), eps_of(self.precision)
         shared = self.outputs, self.weights, eps, self.floor, self.noise
-        return lambda i: probes_for(functools.partial(move, i), self.point[i], *shared)
+        return lambda i: probes_for(lambda x: move({i: x}), self.point[i], *shared)
 
     def gradient(self, at: Leaves | None = None, scale: float = 1.0) -> list[np.ndarray]:
         """The gradient on trial. For `jax.grad`, the incoming δ is scale × weights."""

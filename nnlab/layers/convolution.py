@@ -11,8 +11,6 @@ from nnlab.layers import correlation
 from nnlab.layers.initializers import Affine
 from nnlab.layers.pooling import image_shape
 
-_FEW_CHANNELS, _NARROW = 8, 32  # up to these, the banded route is the faster
-
 
 @dataclasses.dataclass(frozen=True)
 class Conv2D(Affine):
@@ -50,14 +48,14 @@ class Conv2D(Affine):
     def forward(
         self, params: Params, x: jax.Array, key: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
-        route = correlation.banded_forward if _is_thin(x) else correlation.direct_forward
-        return self.add_bias(params, route(self._geometry(x.shape[1:]), x, params["w"])), x
+        s = correlation.forward(self._geometry(x.shape[1:]), x, params["w"])
+        return self.add_bias(params, s), x
 
     def backward(
         self, params: Params, cache: jax.Array, delta: jax.Array
     ) -> tuple[Params, jax.Array]:
-        route = correlation.banded_backward if _is_thin(cache) else correlation.direct_backward
-        by_w, by_x = route(self._geometry(cache.shape[1:]), cache, params["w"], delta)
+        g = self._geometry(cache.shape[1:])
+        by_w, by_x = correlation.backward(g, cache, params["w"], delta)
         return {"w": by_w} | self.bias_grad(delta), by_x
 
     def _geometry(self, in_shape: Shape) -> correlation.Geometry:
@@ -69,7 +67,3 @@ class Conv2D(Affine):
         return correlation.Geometry(
             in_shape[:2], kernel, stride, tuple((int(a), int(b)) for a, b in pads)
         )
-
-
-def _is_thin(x: jax.Array) -> bool:
-    return x.shape[3] <= _FEW_CHANNELS and x.shape[2] <= _NARROW

@@ -3,6 +3,7 @@
 x is (N, H, W, in), w is (height, width, in, out), and δ is (N, rows, columns, out).
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnlab._support.arrays import Shape
+
+_FEW_CHANNELS, _NARROW = 8, 32  # up to these, the banded route is the faster on a CPU
 
 
 class Geometry(NamedTuple):
@@ -30,6 +33,23 @@ class Geometry(NamedTuple):
     def span(self) -> Shape:
         """From the first window's start to the last window's start, inclusive."""
         return tuple((n - 1) * step + 1 for n, step in zip(self.output, self.stride, strict=True))
+
+
+def forward(g: Geometry, x: jax.Array, w: jax.Array) -> jax.Array:
+    """x correlated with w."""
+    return _by_the_faster(banded_forward, direct_forward, g, x, w)
+
+
+def backward(g: Geometry, x: jax.Array, w: jax.Array, delta: jax.Array) -> tuple[Any, Any]:
+    """∂e/∂w and ∂e/∂x."""
+    return _by_the_faster(banded_backward, direct_backward, g, x, w, delta)
+
+
+def _by_the_faster(banded: Any, direct: Any, g: Geometry, x: jax.Array, *others: jax.Array) -> Any:
+    if x.shape[3] > _FEW_CHANNELS or x.shape[2] > _NARROW:
+        return direct(g, x, *others)
+    banded, direct = functools.partial(banded, g), functools.partial(direct, g)
+    return jax.lax.platform_dependent(x, *others, cpu=banded, default=direct)
 
 
 def _correlate(x: jax.Array, w: jax.Array, stride: Shape, pads: Any, **dilation: Any) -> jax.Array:
@@ -62,7 +82,7 @@ def direct_backward(
 def banded_forward(g: Geometry, x: jax.Array, w: jax.Array) -> jax.Array:
     """Each output row as one product: the image rows under it, times a band matrix made of w.
 
-    The band is mostly zeros. But a backend's convolution vectorises over channels, and with only a
+    The band is mostly zeros. But the CPU's convolution vectorises over channels, and with only a
     few of them a dense matmul is several times faster all the same.
     """
     return (_strips(g, x) @ _band(g, w)).reshape(len(x), *g.output, w.shape[3])

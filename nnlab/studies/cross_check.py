@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnlab._support.arrays import Params, at_path, cast, dtype_of, is_traced, named_leaves
+from nnlab._support.devices import for_float64
 from nnlab.gradcheck.diagnosis import first_not_finite, relative_error
 from nnlab.gradcheck.doubts import Doubt
 from nnlab.gradcheck.probes import away_from_zero
 from nnlab.gradcheck.report import Report
-from nnlab.gradcheck.safeguards import failed, pinned_notes, spoilt, widest
+from nnlab.gradcheck.safeguards import failed, precision_notes, spoilt, widest
 from nnlab.layers.containers import Container, Sequential
 from nnlab.networks import activity
 from nnlab.networks.examples import Examples
@@ -116,6 +117,7 @@ def widened(objective: Objective, params: Params, *data: Any) -> tuple[_Inputs, 
 
     Call it under `full_precision`.
     """
+    params, data = for_float64((params, data))
     wide = objective.check_inputs(cast(objective.net.check_params(params), np.float64), *data)
 
     def if_it_runs(params: Params, batch: Examples) -> _Inputs:
@@ -126,7 +128,7 @@ def widened(objective: Objective, params: Params, *data: Any) -> tuple[_Inputs, 
         lambda: if_it_runs(*wide),
         lambda: if_it_runs(*objective.check_inputs(cast(wide[0], np.float32), *data)),
     )
-    return (params, batch), pinned_notes(working_dtype(params, batch), refusal=refusal)
+    return (params, batch), precision_notes(working_dtype(params, batch), refusal=refusal)
 
 
 def working_dtype(params: Params, batch: Examples) -> np.dtype:

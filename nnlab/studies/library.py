@@ -10,6 +10,7 @@ import numpy as np
 
 from nnlab._support.arrays import Params, Shape
 from nnlab.gradcheck.report import Report, Verdict
+from nnlab.gradcheck.safeguards import precision_notes
 from nnlab.layers.activations import ACTIVATIONS, GELU, Sigmoid, Tanh
 from nnlab.layers.attention import Attention
 from nnlab.layers.base import Layer
@@ -108,7 +109,9 @@ def check_library() -> SuiteReport:
         except Exception as error:  # a backend may refuse an operation, and that is a finding
             rows.append(PartCheck(name, kind, "fail", f"{type(error).__name__}: {error}", np.nan))
     rows.append(_float32())
-    return SuiteReport(rows, [f"jax {jax.__version__} on {jax.devices()[0].device_kind}"])
+    device = f"jax {jax.__version__} on {jax.devices()[0].device_kind}"
+    moved = [f"{note} Only the last row ran on the device." for note in precision_notes(np.float64)]
+    return SuiteReport(rows, [device, *moved])
 
 
 def _parts() -> Iterator[tuple[str, str, Callable[[], CrossReport]]]:

@@ -86,40 +86,41 @@ def precision_study(
     with full_precision():
         (params, batch), _ = widened(objective, params, x, y, weights)
         (exact,) = swept(objective, (params, batch, key), ("autodiff",))
-        for precision in precisions:
-            arguments.choice("each of precisions", precision, FORMATS)
-            emulated = precision == "tensorfloat32" and not has_tensorfloat32()
-            found = {
-                method: _gradient(objective, (params, batch, key), method, precision, emulated)
-                for method in METHODS
-            }
-            for slot in (slot for slot in objective.net.leaves if slot.params):
-                reference = _flat(at_path(exact.grads, slot.name))
-                for method, grads in found.items():
-                    own = _flat(at_path(grads, slot.name))
+    inputs = *jax.device_get((params, batch)), key
+    for precision in precisions:
+        arguments.choice("each of precisions", precision, FORMATS)
+        emulated = precision == "tensorfloat32" and not has_tensorfloat32()
+        found = {m: _gradient(objective, inputs, m, precision, emulated) for m in METHODS}
+        for slot in (slot for slot in objective.net.leaves if slot.params):
+            reference = _flat(at_path(exact.grads, slot.name))
+            for method, grads in found.items():
+                own = _flat(at_path(grads, slot.name))
+                with np.errstate(all="ignore"):
                     error = ratio(norm(own - reference), norm(reference))
-                    lost = ratio(np.sum((own == 0) & (reference != 0)), np.sum(reference != 0))
-                    figures = method, error, lost, is_by_autodiff(slot.layer)
-                    rows.append(LayerPrecision(slot.name, precision, emulated, *figures))
+                lost = ratio(np.sum((own == 0) & (reference != 0)), np.sum(reference != 0))
+                figures = method, error, lost, is_by_autodiff(slot.layer)
+                rows.append(LayerPrecision(slot.name, precision, emulated, *figures))
     return PrecisionStudy(rows)
 
 
 def _gradient(
     objective: Objective, inputs: tuple[Any, ...], method: Method, precision: str, emulated: bool
 ) -> Params:
+    """On the default device, also where the reference had to come from the CPU."""
     dtype = jnp.float32 if precision == "tensorfloat32" else jnp.dtype(precision)
 
     def gradient(params: Params, batch: Examples, key: jax.Array | None) -> Params:
         x, y, weights = batch
         return objective.value_and_grad(cast(params, dtype), x, y, key, method, weights=weights)[1]
 
-    if precision == "tensorfloat32":
-        rounded = (
-            emulating_tensorfloat32(gradient) if emulated else at_precision(gradient, precision)
-        )
-        return jax.jit(rounded)(*inputs)
+    if emulated:
+        rounded = emulating_tensorfloat32(gradient)
+    else:
+        rounded = at_precision(gradient, precision if precision == "tensorfloat32" else "float32")
     # Fused code would otherwise be free to keep intermediate results in float32.
-    return jax.jit(gradient, compiler_options={"xla_allow_excess_precision": False})(*inputs)
+    compiled = jax.jit(rounded, compiler_options={"xla_allow_excess_precision": False})
+    with jax.numpy_dtype_promotion("standard"), jax.debug_nans(False), jax.debug_infs(False):
+        return compiled(*inputs)
 
 
 def _flat(tree: Any) -> np.ndarray:

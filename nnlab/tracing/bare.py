@@ -8,11 +8,15 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Primitive, jaxprs_in_params, primitives
 
+from nnlab._support.devices import for_float64
 from nnlab.tracing import dtypes, programs, rounds
 from nnlab.tracing.cache import bounded_jit
+from nnlab.tracing.effort import is_repetitive
 from nnlab.tracing.jaxprs import WITH_RULE, as_call, bind, equations, rewritten
 from nnlab.tracing.sites import Site, own_line
 
+_USES = 8  # a check calls a function about so many times for each of its arguments
+_FEW = 6
 _JAXS_OWN = {
     value
     for module in (primitives, jax.lax, jax.lax.linalg)
@@ -22,24 +26,35 @@ _JAXS_OWN = {
 
 
 class BareProgram:
-    """A function of arrays as it is now, without its custom rules and `stop_gradient`."""
+    """A function of arrays as it is now, without its custom rules and `stop_gradient`.
 
-    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+    If it is `seldom` called and long, its first calls are not worth compiling for.
+    """
+
+    def __init__(self, function: Callable[..., Any], *args: Any, seldom: bool = False) -> None:
         jaxpr, consts, shapes = programs.trace(function, *args)
         self.has_rules = any(map(_is_rule, equations(jaxpr)))
         self.iterates = any(eqn.primitive is primitives.while_p for eqn in equations(jaxpr))
         bare = without_rules(jaxpr)
-        self._program = programs.program_of(bare, consts, shapes)
+        self._program = programs.program_of(bare, for_float64(consts), shapes)
+        self._uses = _USES * len(jax.tree.leaves(args))
+        self._uncompiled_calls = _FEW if seldom and is_repetitive(bare) else 0
+        self._compiled: Callable[..., Any] | None = None
         # While a jaxpr holds a float64 constant, JAX hands that to float32 code too, and crashes.
         inputs, names = [*bare.constvars, *bare.invars], bare.debug_info.with_unknown_names()
         self._jaxpr = bare.replace(constvars=[], invars=inputs, debug_info=names)
 
     def __call__(self, *args: Any) -> Any:
-        return programs.run(self._program, *jax.tree.leaves(args))
+        leaves = for_float64(jax.tree.leaves(args))
+        if self._uncompiled_calls:
+            self._uncompiled_calls -= 1
+            return self._program(*jax.device_put(leaves))
+        self._compiled = self._compiled or programs.compiled(self._program, leaves, self._uses)
+        return self._compiled(*leaves)
 
     def pull_back(self, args: Sequence[Any], cotangents: Sequence[Any]) -> list[jax.Array]:
         """Autodiff of the bare operations, for flat lists of float arguments and outputs."""
-        return _pull_back(self._program, list(args), list(cotangents))
+        return bounded_jit(_pull_back, uses=_USES)(self._program, list(args), list(cotangents))
 
     def one_round_more(self, *args: Any) -> Any:
         """The result if every while loop went round once more than it wants to."""
@@ -98,7 +113,6 @@ def without_rules(jaxpr: Any) -> Any:
     return rewritten(jaxpr, _without_rule)
 
 
-@bounded_jit
 def _pull_back(program: programs.Program, args: list[Any], cotangents: list[Any]) -> Any:
     return jax.vjp(lambda args: jax.tree.leaves(program(args)), args)[1](cotangents)[0]
 

@@ -1,14 +1,18 @@
 """Compiled programs, in a cache of bounded size."""
 
 import collections
+import contextlib
 import functools
 import gc
+import math
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
+from jax.extend.core import find_top_trace
 
+from nnlab.tracing.effort import options_for
 from nnlab.tracing.jaxprs import equations
 
 # A compiled program holds memory and memory maps roughly in proportion to its equations, and a
@@ -44,37 +48,78 @@ class Recent:
 
 
 _compiled = Recent(_CAPACITY)
+_watching: list[list[int]] = []
 
 
-def bounded_jit(function: Callable[..., Any]) -> Callable[..., Any]:
+def bounded_jit(
+    function: Callable[..., Any], donated: int | None = None, uses: float = math.inf
+) -> Callable[..., Any]:
     """`jax.jit`, except that the least recently used compilations are freed.
 
     Keyword arguments are static. As under `jax.jit`, `function` is traced once for given shapes,
-    so it must reach users' code only through the `Program`s among its arguments.
+    so it must reach users' code only through the `Program`s among its arguments. A call uses up
+    the arrays of the argument at the position `donated`. `uses` is about how often one compilation
+    will be called.
     """
 
     @functools.wraps(function)
     def call(*args: Any, **static: Hashable) -> Any:
-        leaves, tree = jax.tree.flatten(args)
-        key = function, tree, tuple(map(jax.typeof, leaves)), tuple(static.items())
-        return _compiled.get(key, lambda: _new(function, static, tree, leaves))(*leaves)
+        jitted, leaves = for_leaves(function, args, static, donated, uses), jax.tree.leaves(args)
+        for found in _watching if donated is not None else ():
+            found.append(planned_bytes(jitted.lower(*leaves).compile()))
+        return jitted(*leaves)
 
     return call
 
 
-def _new(function: Any, static: Any, tree: Any, leaves: list[Any]) -> tuple[Any, int]:
-    """JAX keeps a compilation for as long as its function lives, so each gets a new function."""
+@contextlib.contextmanager
+def plans() -> Iterator[list[int]]:
+    """Collects `planned_bytes` for each call that uses up an argument, as training's do."""
+    _watching.append([])
+    try:
+        yield _watching[-1]
+    finally:
+        _watching.pop()
 
-    def flat(*leaves: Any) -> Any:
-        return function(*tree.unflatten(leaves), **static)
 
-    if _compiled.dropped >= _SWEEP_AFTER:
-        _compiled.dropped = 0
-        _forget_traces()
-    flat.__name__ = function.__name__
-    jitted = jax.jit(flat)
-    size = sum(1 for _ in equations(jitted.trace(*leaves).jaxpr.jaxpr))
-    return jitted, max(size, _LEAST_SIZE)
+def planned_bytes(compiled: Any) -> int:
+    """By the compiler's own plan: arguments, results and scratch space. 0 if it does not say."""
+    if (plan := compiled.memory_analysis()) is None:
+        return 0
+    held = plan.argument_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
+    return held + plan.temp_size_in_bytes
+
+
+def for_leaves(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    static: dict[str, Hashable],
+    donated: int | None,
+    uses: float,
+) -> Any:
+    """The compilation that `bounded_jit` runs, as a function of the leaves of such `args`."""
+    leaves, tree = jax.tree.flatten(args)
+    is_inner = type(find_top_trace(())).__name__ != "EvalTrace"  # JAX refuses options there
+
+    def new() -> tuple[Any, int]:
+        """JAX keeps a compilation while its function lives, so each gets a new function."""
+
+        def flat(*leaves: Any) -> Any:
+            return function(*jax.tree.unflatten(tree, leaves), **static)
+
+        if _compiled.dropped >= _SWEEP_AFTER:
+            _compiled.dropped = 0
+            _forget_traces()
+        flat.__name__ = function.__name__
+        owners = [i for i, arg in enumerate(args) for _ in jax.tree.leaves(arg)]
+        given = [k for k, i in enumerate(owners) if i == donated]
+        jaxpr = jax.jit(flat, donate_argnums=given).trace(*leaves).jaxpr.jaxpr
+        options = {} if is_inner else options_for(jaxpr, uses)
+        size = max(sum(1 for _ in equations(jaxpr)), _LEAST_SIZE)
+        return jax.jit(flat, donate_argnums=given, compiler_options=options), size
+
+    shapes = tuple(map(jax.typeof, leaves))
+    return _compiled.get((function, tree, shapes, tuple(static.items()), uses, is_inner), new)
 
 
 def _forget_traces() -> None:

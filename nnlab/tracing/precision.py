@@ -7,9 +7,9 @@ from typing import Any, Literal, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, primitives
 
-from nnlab._support import arguments
+from nnlab._support import arguments, devices
 from nnlab.tracing.jaxprs import with_products
 
 Precision: TypeAlias = Literal["float32", "tensorfloat32", "bfloat16"]
@@ -19,15 +19,18 @@ PRECISIONS: tuple[Precision, ...] = ("float32", "tensorfloat32", "bfloat16")
 def at_precision(function: Callable[..., Any], precision: str) -> Callable[..., Any]:
     """`function` of arrays, with every product in it, forward and backward, at `precision`.
 
-    "float32" is the arrays' full precision on every backend. "tensorfloat32" allows a device that
+    "float32" is the arrays' full precision on every backend. "tensorfloat32" asks a GPU that
     has the format to use it. "bfloat16" rounds the operands alone; sums keep the arrays' type.
     """
     if arguments.choice("precision", precision, PRECISIONS) == "bfloat16":
         # JAX's setting of that name only means "the default", which on a GPU is TF32.
         return with_products(function, _in_bfloat16)
 
+    if precision == "tensorfloat32":
+        return with_products(function, _in_tensorfloat32)
+
     def run(*args: Any) -> Any:
-        with jax.default_matmul_precision("highest" if precision == "float32" else "high"):
+        with jax.default_matmul_precision("highest"):
             return function(*args)
 
     return run
@@ -35,9 +38,11 @@ def at_precision(function: Callable[..., Any], precision: str) -> Callable[..., 
 
 @contextlib.contextmanager
 def full_precision() -> Iterator[bool]:
-    """Float64 and exact matmuls inside the block. Yields whether the caller had x64 on."""
+    """True float64 and exact matmuls inside the block. Yields whether the caller had x64 on."""
+    host = devices.float64_device()
     callers_x64 = jax.dtypes.canonicalize_dtype(float) == np.float64
     with (
+        jax.default_device(host) if host else contextlib.nullcontext(),
         jax.enable_x64(True),
         jax.default_matmul_precision("highest"),
         jax.numpy_dtype_promotion("standard"),
@@ -62,6 +67,25 @@ def emulating_tensorfloat32(function: Callable[..., Any]) -> Callable[..., Any]:
         return eqn.primitive.bind(*rounded, **eqn.params)
 
     return with_products(at_precision(function, "float32"), product)
+
+
+def _in_tensorfloat32(eqn: JaxprEqn, a: jax.Array, b: jax.Array) -> jax.Array:
+    """`HIGH` only allows TF32, and XLA's Triton matmuls then do without. The preset demands it.
+
+    A convolution has no presets, and other devices refuse this one.
+    """
+
+    def asking(precision: Any) -> Callable[..., jax.Array]:
+        return lambda a, b: eqn.primitive.bind(a, b, **eqn.params | {"precision": precision})
+
+    high = asking((jax.lax.Precision.HIGH,) * 2)
+    result: Any = eqn.outvars[0].aval
+    is_plain = a.dtype == b.dtype == result.dtype == jnp.float32
+    is_too_old = jax.default_backend() == "gpu" and not has_tensorfloat32()
+    if eqn.primitive is not primitives.dot_general_p or not is_plain or is_too_old:
+        return high(a, b)
+    preset = asking(jax.lax.DotAlgorithmPreset.TF32_TF32_F32)
+    return jax.lax.platform_dependent(a, b, cuda=preset, default=high)
 
 
 def _in_bfloat16(eqn: JaxprEqn, a: jax.Array, b: jax.Array) -> jax.Array:

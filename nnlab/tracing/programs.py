@@ -6,6 +6,7 @@ its compilation is looked up.
 """
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -16,7 +17,7 @@ from jax.extend.core import Jaxpr
 
 from nnlab._support.arrays import is_traced
 from nnlab.tracing import numbers, sealed
-from nnlab.tracing.cache import Recent, bounded_jit
+from nnlab.tracing.cache import Recent, bounded_jit, for_leaves
 from nnlab.tracing.fingerprint import fingerprint, portable
 
 
@@ -111,6 +112,17 @@ def program_of(jaxpr: Jaxpr, consts: list[Any], shapes: Any, open_numbers: bool 
 def run(program: Program, *args: Any) -> Any:
     """program(*args), compiled."""
     return program(*args)
+
+
+def run_once(program: Program, *args: Any) -> Any:
+    """`run`, for a program that is not worth much compiling."""
+    return compiled(program, args, uses=1)(*jax.tree.leaves(args))
+
+
+def compiled(program: Program, args: Any, uses: float) -> Callable[..., Any]:
+    """`program` as a function of the leaves of such `args`, to be called about so many times."""
+    flat = for_leaves(Program.__call__, (program, *jax.tree.leaves(args)), {}, None, uses)
+    return functools.partial(flat, *jax.tree.leaves(program))
 
 
 def run_as_it_is(function: Callable[..., Any], *args: Any) -> Any:

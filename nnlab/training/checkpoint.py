@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from nnlab._support.arrays import key_bits, named_leaves
-from nnlab._support.devices import placed, writes_for
+from nnlab._support.devices import writes_for
 from nnlab.io import files
-from nnlab.training import loop
 from nnlab.training.data import Feed
+from nnlab.training.driver import Driver, on_device
 from nnlab.training.identity import Identity, Match
 from nnlab.training.loop import History, Run, Standing
 
@@ -76,7 +75,7 @@ class Checkpoint:
                 f"checkpoint {self._path} is past epochs={epochs}, with {run.position[0]} "
                 "finished; ask for more epochs, or name a new file"
             )
-        run = placed(jax.tree.map(_like, run, fresh.run), plan.mesh, split=plan.stacked)
+        run = on_device(run, fresh)
         history = {name: list(arrays[f"history.{name}"]) for name in fresh.history}
         steps = {name: arrays[f"steps.{name}"] for name in fresh.every_step()}
         saved = Standing(fresh.job, run, history, (steps,) if steps else ())
@@ -124,31 +123,27 @@ def _has_layout(run: Run, arrays: dict[str, np.ndarray]) -> bool:
     }
 
 
-def _like(saved: np.ndarray, fresh: jax.Array) -> jax.Array:
-    if jnp.issubdtype(fresh.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(jax.device_put(saved), impl=jax.random.key_impl(fresh))
-    return jax.device_put(saved)
-
-
 def _replayed(fresh: Standing, feed: Feed, saved: dict[str, np.ndarray]) -> Standing | None:
-    """The run after its first epochs, one compiled call's worth, if they give the saved losses.
+    """The run after its first epochs, a window's worth, if they give the saved losses.
 
     Training magnifies rounding, by an amount that two runs from nudged parameters measure.
     """
-    job, start = fresh.job, fresh.run
-    epochs = min(len(saved["loss"]), job.plan.epochs_at_once)
+    job, start = fresh.job, jax.tree.map(np.asarray, key_bits(fresh.run))
+    epochs = min(
+        len(saved["loss"]), job.plan.epochs_at_once, job.plan.window // job.plan.steps or 1
+    )
 
     def trained(nudge: float) -> Standing:
         rng = np.random.default_rng(0)
         params = jax.tree.map(
-            lambda p: (np.asarray(p) * (1 + nudge * rng.standard_normal(p.shape))).astype(p.dtype),
+            lambda p: (p * (1 + nudge * rng.standard_normal(p.shape))).astype(p.dtype),
             start.state.params,
         )
-        params = placed(jax.device_put(params), job.plan.mesh, split=job.plan.stacked)
         run = dataclasses.replace(start, state=dataclasses.replace(start.state, params=params))
-        now = Standing(job, run, {name: [] for name in fresh.history})
-        while (done := now.run.position[0]) < epochs and now.run.running.any():
-            now = loop.advance(now, feed, epochs - done)
+        now = Standing(job, on_device(run, fresh), {name: [] for name in fresh.history})
+        driver = Driver(now, feed)
+        while now.run.position[0] < epochs and now.run.running.any():
+            now = driver.advance(epochs)
         return now
 
     def losses(history: History) -> np.ndarray:
@@ -156,9 +151,9 @@ def _replayed(fresh: Standing, feed: Feed, saved: dict[str, np.ndarray]) -> Stan
         found = np.stack([history[name][:epochs] for name in saved], 1)
         return np.concatenate([found, np.full((epochs - len(found), *found.shape[1:]), np.nan)])
 
-    again, *nudged = map(trained, (0, _NUDGE, -_NUDGE))
+    nudged, again = [losses(trained(by).finished()) for by in (_NUDGE, -_NUDGE)], trained(0)
     before, now = losses(saved), losses(again.finished())
-    spread = np.maximum(*(abs(losses(each.finished()) - now) for each in nudged))
+    spread = np.maximum(*(abs(each - now) for each in nudged))
     # Once a nudge changes when a run stops, the tolerance is NaN and nothing later is judged.
     tolerance = _NUDGE * abs(before) + 10 * np.maximum.accumulate(spread)
     stops_at_once = np.isnan(now[:1]) != np.isnan(before[:1])

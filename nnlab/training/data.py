@@ -12,8 +12,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from nnlab._support.arrays import as_array, on_host, row_blocks
-from nnlab._support.devices import constrained, placed, sharding, spans_processes
+from nnlab._support.arrays import AnyArray, as_array, on_host, row_blocks
+from nnlab._support.devices import constrained, memory_of_device, placed, sharding, spans_processes
 from nnlab.tracing.cache import bounded_jit
 from nnlab.tracing.programs import Program, traced
 from nnlab.training.learner import Batch, Learner, Metrics, settled
@@ -109,8 +109,8 @@ class Streamed:
         """The rows at `positions` of the epoch begun at step `start`; with no seed, in order."""
         if self._latest is None or self._latest[0] != (start, positions):
             rows = np.arange(positions.start, positions.stop, dtype=np.int32)
-            if seed is not None:
-                rows = np.asarray(_order(seed, np.int32(start), rows, rows=len(self)))
+            if seed is not None:  # in NumPy, since the device would do it only after its window
+                rows = shuffled(np.asarray(seed), np.array([start]), rows, len(self))
             self._latest = (start, positions), Rows(self.take(rows))
         return self._latest[1]
 
@@ -122,11 +122,13 @@ class Streamed:
 Feed: TypeAlias = Resident | Streamed
 
 
-def should_stream(x: Any, dtype: np.dtype) -> bool:
-    """For a memory-mapped file, and for data that would take half of the device's memory."""
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
-    size = math.prod(getattr(x, "shape", ())) * dtype.itemsize
-    return not isinstance(x, jax.Array) and (isinstance(x, np.memmap) or size > limit / 2)
+def should_stream(data: tuple[Any, ...], validation: Any, dtype: np.dtype) -> bool:
+    """For a memory-mapped file, and if all the data would take half of the device's memory."""
+    arrays = {id(array): array for array in (*data, *(validation or ()))}.values()
+    size = sum(math.prod(getattr(array, "shape", ())) for array in arrays) * dtype.itemsize
+    is_mapped = any(isinstance(array, np.memmap) for array in data)
+    is_there = all(isinstance(array, jax.Array) for array in data)
+    return is_mapped or (not is_there and size > (memory_of_device() or math.inf) / 2)
 
 
 def _checked(name: str, data: Any, learner: Learner, dtype: np.dtype) -> Batch:
@@ -189,41 +191,43 @@ def measured(
     function: Callable[..., Metrics], data: Rows, block: int, *args: Any
 ) -> dict[str, float]:
     """`mean`, compiled, of function(*args, batch) as it is now."""
-    means = bounded_jit(mean)(for_means(function, data, block, *args), data, *args)
+    means = bounded_jit(mean, uses=8)(for_means(function, data, block, *args), data, *args)
     return {name: float(value) for name, value in settled(jax.device_get(means)).items()}
 
 
-@jax.jit
+@functools.partial(bounded_jit, uses=1)
 def shuffle_seed(key: jax.Array) -> jax.Array:
     """The two words from which all of a run's orders follow."""
     return jax.random.bits(jax.random.fold_in(key, jnp.uint32(_ORDER_STREAM)), (2,), jnp.uint32)
 
 
-def shuffled(seed: jax.Array, start: jax.Array, positions: jax.Array, rows: int) -> jax.Array:
+def shuffled(seed: AnyArray, start: AnyArray, positions: AnyArray, rows: int) -> Any:
     """The rows at `positions` in the order of the epoch that began at step `start`.
 
     This is the swap-or-not shuffle of Hoang, Morris and Rogaway (2012). Each round pairs row i
     with (pivot − i) mod rows, and a keyed coin decides whether the pair trades places, so every
     round is a permutation. Unlike a sort, it takes linear time and needs no table of all rows.
+    It runs in JAX or in NumPy, as `positions` does.
     """
-    rounds, n = 2 * rows.bit_length() + 16, jnp.uint32(rows)
-    counters = _hash(jnp.arange(2 * rounds, dtype=jnp.uint32) + seed[1]).reshape(2, rounds)
-    pivots, salts = _hash(counters ^ _hash(start.astype(jnp.uint32) ^ seed[0]))
+    rounds, n, xp = 2 * rows.bit_length() + 16, np.uint32(rows), positions.__array_namespace__()
+    counters = _hash(xp.arange(2 * rounds, dtype=np.uint32) + seed[1]).reshape(2, rounds)
+    pivots, salts = _hash(counters ^ _hash(start.astype(np.uint32) ^ seed[0]))
 
-    def swap_or_not(i: jax.Array, draw: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+    def swap_or_not(i: Any, draw: Any) -> Any:
         pivot, salt = draw
-        partner = jnp.where(pivot >= i, pivot - i, pivot + n - i)
-        return jnp.where(_hash(jnp.maximum(i, partner) ^ salt) >> 31 == 1, partner, i), None
+        partner = xp.where(pivot >= i, pivot - i, pivot + n - i)
+        return xp.where(_hash(xp.maximum(i, partner) ^ salt) >> 31 == 1, partner, i)
 
-    order, _ = jax.lax.scan(swap_or_not, positions.astype(jnp.uint32), (pivots % n, salts))
-    return order.astype(jnp.int32)
+    order, draws = positions.astype(np.uint32), (pivots % n, salts)
+    if xp is np:
+        order = functools.reduce(swap_or_not, zip(*draws, strict=True), order)
+    else:
+        order, _ = jax.lax.scan(lambda i, draw: (swap_or_not(i, draw), None), order, draws)
+    return order.astype(np.int32)
 
 
-_order = bounded_jit(shuffled)
-
-
-def _hash(bits: jax.Array) -> jax.Array:
+def _hash(bits: Any) -> Any:
     """Multiply and shift, with MurmurHash3's constants."""
-    bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
-    bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
     return bits ^ (bits >> 16)

@@ -106,7 +106,7 @@ def _checked_keys(key: Any, count: int) -> jax.Array:
     return jax.vmap(arguments.random_key)(key)
 
 
-@bounded_jit
+@functools.partial(bounded_jit, uses=1)
 def _keys_and_seeds(key: jax.Array, *, count: int) -> tuple[jax.Array, jax.Array]:
     keys = key if key.ndim else jax.random.split(key, count)
     return keys, jax.vmap(shuffle_seed)(keys)

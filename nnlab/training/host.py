@@ -12,12 +12,13 @@ import numpy as np
 
 from nnlab._support import arguments
 from nnlab._support.arrays import dtype_of
-from nnlab._support.devices import mesh_of, placed, spans_processes
+from nnlab._support.devices import copied, mesh_of, placed, platform_of, spans_processes
 from nnlab.io import files
 from nnlab.studies.cross_check import CHECKED_ROWS
 from nnlab.training import loop
 from nnlab.training.checkpoint import Checkpoint
 from nnlab.training.data import Feed, Resident, Streamed, measured, should_stream
+from nnlab.training.driver import Driver
 from nnlab.training.identity import Identity
 from nnlab.training.job import Job, Member, make_plan, trace_programs
 from nnlab.training.learner import Learner
@@ -97,8 +98,10 @@ def train(
         feeds = {"data": feed, "validation": validation}
         identity = Identity(learner, now.job, now.run.state, feeds, members)
         file = Checkpoint(settings.checkpoint, identity)
-        now = file.restore(now, feed, settings.epochs)
-    callback = settings.callback
+        if (saved := file.restore(now, feed, settings.epochs)) is not now:
+            now.run.free()
+        now = saved
+    callback, driver = settings.callback, Driver(now, feed)
     try:
         with _progress_bar(settings.progress, settings.epochs, now.job.plan.steps) as show:
             _check(learner, now, feed, settings.check_every)
@@ -106,7 +109,7 @@ def train(
             stop = bool(file and file.stopped_by == _name(callback) and _stops(callback, now))
             while not stop and now.run.position[0] < settings.epochs and now.run.running.any():
                 before = now.run.position[0]
-                now = loop.advance(now, feed, _epochs_at_once(before, settings))
+                now = driver.advance(_next_stop(before, settings))
                 show(*now.run.position, _latest_metrics(now))
                 if (done := now.run.position[0]) > before:
                     _check(learner, now, feed, settings.check_every)
@@ -117,6 +120,7 @@ def train(
             file.save(now, _name(callback) if stop else None)
         return outcome(now, "callback" if stop else "epochs")
     except BaseException as error:
+        now = driver.latest()
         vars(error)["result"] = outcome(now, _reason_for(error))
         if file:
             _save_after(error, file, now)
@@ -146,8 +150,8 @@ def _prepared(
     if settings.stream and not can_stream:
         raise ValueError("stream works for fit in one process only; leave it out")
     feed: Feed
-    if can_stream and (
-        should_stream(data[0], dtype) if settings.stream is None else settings.stream
+    if settings.stream or (
+        can_stream and settings.stream is None and should_stream(data, settings.validation, dtype)
     ):
         feed = Streamed(data, learner, dtype, mesh)
     else:
@@ -165,7 +169,7 @@ def _prepared(
     plan = make_plan(
         feed,
         probe,
-        len(held_out or ()),
+        platform_of(state, mesh),
         learner.work,
         members,
         settings.batch_size,
@@ -179,10 +183,10 @@ def _prepared(
     return loop.start(job, state, baseline), feed, validation
 
 
-def _epochs_at_once(done: int, settings: Settings) -> int:
-    """As many as can run before the host has something to do."""
+def _next_stop(done: int, settings: Settings) -> int:
+    """The number of finished epochs at which the host next has something to do."""
     every = 1 if settings.callback else settings.check_every or settings.epochs
-    return min(settings.epochs - done, every - done % every)
+    return min(settings.epochs, done + every - done % every)
 
 
 def _latest_metrics(now: Standing) -> dict[str, Any]:
@@ -193,7 +197,7 @@ def _latest_metrics(now: Standing) -> dict[str, Any]:
 def _stops(callback: Callback | None, now: Standing) -> bool:
     if callback is None:
         return False
-    answer = callback(now.run.position[0] - 1, now.latest(), _latest_metrics(now))
+    answer = callback(now.run.position[0] - 1, copied(now.latest()), _latest_metrics(now))
     # Only a true boolean stops: `lambda ...: file.write(...)` returns a count by accident.
     is_boolean = isinstance(answer, bool) or getattr(answer, "dtype", None) == np.bool_
     return is_boolean and bool(answer)

@@ -1,26 +1,29 @@
-"""A run as the compiled loop sees it: traced programs, and a plan of short compiled calls."""
+"""A run as the compiled loop sees it: traced programs, and a plan of short scans."""
 
 import dataclasses
 import math
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
 from nnlab._support.arrays import widened
-from nnlab.tracing.programs import Program, run, traced
+from nnlab._support.devices import copied
+from nnlab.tracing.programs import Program, run_once, traced
 from nnlab.training import optimizers, step
 from nnlab.training.data import BySize, Feed, Rows, Streamed, for_means
 from nnlab.training.learner import Batch, Learner
 from nnlab.training.step import State
 
 _MAX_EPOCHS = 512  # in one compiled call
-_MAX_STEPS = 4096  # in one compiled call
-_MAX_WORK = 1 << 35  # forward multiply-adds in one compiled call: about a second on a CPU
-_MAX_CHUNK = 1 << 23  # elements of streamed data, or row numbers, in one compiled call
+_MAX_LOGGED = 1 << 16  # values of one metric that a compiled call has room for
+_MAX_STEPS = 4096  # in a window
+_CPU_WORK, _ACCELERATOR_WORK = 1 << 34, 1 << 39  # forward multiply-adds in a window, at most
+_MAX_CHUNK = 1 << 23  # elements of streamed data, or row numbers, in a window
 _UPDATE_ROWS = 16  # updating the parameters costs about as much as this many examples
-_TINY = 2048  # multiply-adds in a member's step, up to which the members go on the last axis
+_TINY = 2048  # multiply-adds in a member's step, up to which a CPU wants the members last
 
 
 @jax.tree_util.register_static
@@ -29,14 +32,16 @@ class Plan:
     """The shapes that a compiled loop is specialised to.
 
     An epoch is `windows` scans of `window` full batches, then a closing scan over the full batches
-    that remain, and a last smaller batch. An epoch with no windows is short, and one call runs
-    `epochs_at_once` of them.
+    that remain, and a last smaller batch. Metrics are summed, and divergence is looked for, after
+    each. One call runs any number of an epoch's windows. An epoch with no windows is short, and one
+    call runs up to `epochs_at_once` of them.
     """
 
     rows: int
     batch_size: int
     shuffle: bool
     streamed: bool
+    on_cpu: bool
     mesh: Mesh | None
     member_axis: int | None
     """Where the loop keeps a stack's members: None for a single run, else 0 or -1."""
@@ -96,7 +101,7 @@ class Job(NamedTuple):
 def make_plan(
     feed: Feed,
     probe: Batch,
-    validation_rows: int,
+    platform: str,
     work: int,
     members: int | None,
     batch_size: int | None,
@@ -108,17 +113,22 @@ def make_plan(
     batch_size = min(batch_size or rows, rows)
     step_work = work * (batch_size + _UPDATE_ROWS) * (members or 1)
     held = batch_size * (math.prod(probe[0].shape[1:]) if streamed else members or 1)
-    window = max(1, min(_MAX_STEPS, _MAX_WORK // step_work, _MAX_CHUNK // held))
-    epoch_steps = math.ceil(rows / batch_size) + validation_rows // batch_size
+    most_work = _CPU_WORK if platform == "cpu" else _ACCELERATOR_WORK
+    window = max(1, min(_MAX_STEPS, most_work // step_work, _MAX_CHUNK // held))
+    steps = math.ceil(rows / batch_size)
+    logged = (members or 1) * (steps if every_step else 1)
+    is_short = steps <= window and not streamed
+    is_tiny = platform == "cpu" and work * batch_size <= _TINY
     return Plan(
         rows=rows,
         batch_size=batch_size,
         shuffle=bool(shuffle) and batch_size < rows,
         streamed=streamed,
+        on_cpu=platform == "cpu",
         mesh=feed.mesh,
-        member_axis=None if members is None else -1 if work * batch_size <= _TINY else 0,
+        member_axis=None if members is None else -1 if is_tiny else 0,
         window=window,
-        epochs_at_once=1 if streamed else max(1, min(_MAX_EPOCHS, window // epoch_steps)),
+        epochs_at_once=max(1, min(_MAX_EPOCHS, _MAX_LOGGED // logged)) if is_short else 1,
         every_step=bool(every_step),
     )
 
@@ -126,12 +136,15 @@ def make_plan(
 def first_state(
     learner: Learner, start: Any, optimizer: Any, rate: jax.Array | None, stacked: bool
 ) -> State:
-    """A fresh state for the parameters `start`, or the earlier `State` passed in their place."""
+    """A fresh state for the parameters `start`, or the earlier `State` passed in their place.
+
+    It shares no buffer with `start`, so training may use it up.
+    """
 
     def fresh(params: Any, rate: jax.Array | None) -> State:
         params = widened(params)
         state = step.init_state(learner.at_rest(params), _at(optimizer, rate))
-        return dataclasses.replace(state, params=params)
+        return jax.tree.map(jnp.copy, dataclasses.replace(state, params=params))
 
     params = learner.carried(start.params if isinstance(start, State) else start)
     params = (jax.vmap(learner.checked_params) if stacked else learner.checked_params)(params)
@@ -141,7 +154,7 @@ def first_state(
             raise ValueError(f"params{name} holds NaN or infinity; start from finite parameters")
     init = jax.vmap(fresh) if stacked else fresh
     try:
-        state = run(traced(init, params, rate, open_numbers=True), params, rate)
+        state = run_once(traced(init, params, rate, open_numbers=True), params, rate)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # its `init` reads the values
         state = init(params, rate)
     if not isinstance(start, State):
@@ -149,7 +162,7 @@ def first_state(
     layouts = (jax.tree.map(np.shape, each.opt_state) for each in (start, state))
     if len({(jax.tree.structure(each), *jax.tree.leaves(each)) for each in layouts}) > 1:
         raise ValueError("params is another optimizer's state; pass its .params to start afresh")
-    return dataclasses.replace(start, params=state.params)
+    return State(state.params, *copied((start.opt_state, start.step)))
 
 
 def trace_programs(

@@ -7,6 +7,7 @@ written for one run. For a stack of runs, `for_members` maps each piece, and the
 import dataclasses
 import enum
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,16 +15,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnlab._support.devices import constrained, placed
+from nnlab._support.devices import constrained, copied, placed
 from nnlab.tracing.cache import bounded_jit
 from nnlab.tracing.members import for_members, moved
 from nnlab.tracing.programs import Program
+from nnlab.tracing.threefry import with_fused_draws
 from nnlab.training.data import Feed, Rows, mean, shuffled
 from nnlab.training.job import Job, Member
 from nnlab.training.learner import OVER, Metrics, settled
 from nnlab.training.step import State, noise_key
 
 History: TypeAlias = dict[str, Any]  # by name, one entry an epoch
+Position: TypeAlias = tuple[int, int]  # finished epochs, and finished batches of the next
 
 BLOW_UP = 1e6  # a loss that grew by this factor has diverged, even if it is still finite
 
@@ -45,7 +48,11 @@ class Best(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """Training as it stands between two compiled calls. `state` is always a sound one."""
+    """Training as it stands between two compiled calls, each of which uses up the one before.
+
+    A stack's member that diverged keeps its last sound state. A single run has no room for that:
+    it keeps only that state's `epoch` and `batch`, and the driver goes back there.
+    """
 
     state: State
     status: jax.Array
@@ -66,9 +73,14 @@ class Run:
         return np.asarray(self.status) == Status.DIVERGED
 
     @property
-    def position(self) -> tuple[int, int]:
+    def position(self) -> Position:
         """On the host: the finished epochs and batches of the members that got furthest."""
         return int(np.asarray(self.epoch).max()), int((np.asarray(self.batch) * self.running).max())
+
+    def free(self) -> None:
+        """Give the state's memory back, whoever still refers to it."""
+        for leaf in jax.tree.leaves(self.state):
+            leaf.delete()
 
 
 class Standing(NamedTuple):
@@ -100,7 +112,7 @@ class Standing(NamedTuple):
         return {k: np.array(v[: shape[0]], float).reshape(shape) for k, v in self.history.items()}
 
     def latest(self) -> Any:
-        """The latest parameters, as the optimiser wants them evaluated."""
+        """The latest parameters, as the optimiser wants them evaluated. They may be the run's."""
         job, state = self.job, self.run.state
         if job.programs.evaluated is None:
             return state.params
@@ -128,30 +140,38 @@ def start(job: Job, state: State, baseline: float) -> Standing:
     zero: Any = np.zeros(loss.shape, np.int32)
     best = None
     if job.validation is not None:
-        best = Best(state.params, zero.astype(loss.dtype) + np.inf, zero - 1)
+        best = Best(copied(state.params), zero.astype(loss.dtype) + np.inf, zero - 1)
     means = dict.fromkeys(_trained_metrics(job), zero.astype(loss.dtype))
     run = Run(state, zero, zero, zero, means, ceiling, best)
     history: History = {name: [] for name in _metric_names(job)}
     return Standing(job, placed(run, job.plan.mesh, job.plan.stacked), history)
 
 
-def advance(now: Standing, feed: Feed, epochs: int) -> Standing:
-    """One compiled call, of at most so many epochs. It adds to the lists of `now.history`."""
+def advance(now: Standing, feed: Feed, until: Position, steps: float = math.inf) -> Standing:
+    """One compiled call towards `until`, of about so many steps, and of one window at least.
+
+    It uses up `now.run`, and adds to the lists of `now.history`.
+    """
     (job, run, history, _), (epoch, batch), plan = now, now.run.position, now.job.plan
     seed = job.member.seed if plan.shuffle else None
-    chunk = functools.partial(feed.chunk, seed, int(np.asarray(run.state.step).max()) - batch)
-    data = chunk(plan.rows_from(batch))
-    if batch < plan.windows * plan.window:
-        run, steps = run_window(job, data, run)
-        chunk(plan.rows_from(batch + plan.window))  # read ahead while the device works
-        run, steps = jax.block_until_ready(run), jax.device_get(steps)
+    first = int(np.asarray(run.state.step).max()) - batch  # the epoch's first step
+    data = feed.chunk(seed, first, plan.rows_from(batch))
+    if batch < (end := plan.windows * plan.window):
+        left = (until[1] if epoch == until[0] else end) - batch
+        count = 1 if plan.streamed or plan.every_step else max(1, min(left, steps) // plan.window)
+        run, logged = run_windows(job, data, run, np.int32(count))
+        feed.chunk(seed, first, plan.rows_from(batch + plan.window))  # while the device works
+        run, logged = jax.block_until_ready(run), jax.device_get(logged)
     else:
-        run, log, steps = run_epochs(job, data, run, np.int32(min(epochs, plan.epochs_at_once)))
+        count = max(1, min(until[0] - epoch, plan.epochs_at_once, steps / plan.steps))
+        run, log, logged = run_epochs(job, data, run, np.int32(count))
+        if epoch + 1 < until[0]:
+            feed.chunk(seed, first + plan.steps, plan.rows_from(0))
         closed = slice(run.position[0] - epoch)
         for name, values in history.items():
-            values.extend(np.asarray(log[name])[closed])
-        steps = {k: np.asarray(v)[closed].reshape(-1, *v.shape[2:]) for k, v in steps.items()}
-    return Standing(job, run, history, (*now.steps, steps) if steps else ())
+            values.extend(np.array(np.asarray(log[name])[closed]))
+        logged = {k: np.concatenate(np.asarray(v)[: closed.stop or 1]) for k, v in logged.items()}
+    return Standing(job, run, history, (*now.steps, logged) if logged else ())
 
 
 def _shown(means: Metrics) -> list[str]:
@@ -165,16 +185,21 @@ def _metric_names(job: Job) -> list[str]:
     return [*_shown(_trained_metrics(job)), *(f"val_{name}" for name in _shown(measured))]
 
 
-@bounded_jit
-def run_window(job: Job, data: Rows, run: Run) -> tuple[Run, Metrics]:
-    """Advance by one window of full batches. If the plan keeps them, there are their metrics."""
-    job, before = _entering(job, run)
-    after, steps = _train(job, data, before, 0, job.plan.window, job.plan.batch_size)
-    run = _leaving(job, _each(job, _if_sound, after, before))
-    return run, constrained(steps, job.plan.mesh, split=False)
+@functools.partial(bounded_jit, donated=2)
+def run_windows(job: Job, data: Rows, run: Run, count: Any) -> tuple[Run, Metrics]:
+    """Advance by `count` windows of full batches. The plan may keep the last one's metrics."""
+    (job, run), plan = _entering(job, run), job.plan
+
+    def window(before: Run, *_: Any) -> tuple[Run, Metrics]:
+        after, steps = _train(job, data, before, 0, plan.window, plan.batch_size)
+        return _each(job, _if_sound, after, before), steps
+
+    by_step = _shown(_trained_metrics(job)) if plan.every_step else []
+    run, steps = _repeated(window, count, run, _blank(by_step, run, plan.window))
+    return _leaving(job, run), constrained(steps, plan.mesh, split=False)
 
 
-@bounded_jit
+@functools.partial(bounded_jit, donated=2)
 def run_epochs(job: Job, data: Rows, run: Run, count: Any) -> tuple[Run, Metrics, Metrics]:
     """Close `count` epochs, or fewer if every run stops.
 
@@ -183,32 +208,42 @@ def run_epochs(job: Job, data: Rows, run: Run, count: Any) -> tuple[Run, Metrics
     (job, run), plan = _entering(job, run), job.plan
     full, rest = divmod(len(plan.rows_from(plan.windows * plan.window)), plan.batch_size)
 
-    def blank(names: list[str], *shape: int) -> Metrics:
-        zeros = jnp.zeros((plan.epochs_at_once, *shape, *run.ceiling.shape), run.ceiling.dtype)
-        return dict.fromkeys(names, zeros)
-
-    def unfinished(carry: tuple[Run, Any, jax.Array]) -> jax.Array:
-        run, _, done = carry
-        return (run.status == Status.RUNNING.value).any() & (done < count)
-
-    def epoch(carry: tuple[Run, Any, jax.Array]) -> tuple[Run, Any, jax.Array]:
-        (run, logs, done), before, parts = carry, carry[0], []
+    def epoch(before: Run, logs: Any, done: jax.Array) -> tuple[Run, Any]:
+        run, parts = before, []
         for offset, batches, size in ((0, full, plan.batch_size), (full, 1, rest)):
             if batches and size:
                 run, steps = _train(job, data, run, offset, batches, size)
                 parts.append(steps)
         run, metrics = _each(job, _closed, run, before)
         rows = metrics, jax.tree.map(lambda *each: jnp.concatenate(each), *parts)
-        return run, jax.tree.map(lambda log, row: log.at[done].set(row), logs, rows), done + 1
+        return run, jax.tree.map(lambda log, row: log.at[done].set(row), logs, rows)
 
     by_step = _shown(_trained_metrics(job)) if plan.every_step else []
-    logs = blank(_metric_names(job)), blank(by_step, full + bool(rest))
-    run, logs, _ = jax.lax.while_loop(unfinished, epoch, (run, logs, jnp.zeros((), jnp.int32)))
+    by_epoch = _blank(_metric_names(job), run, plan.epochs_at_once)
+    logs = by_epoch, _blank(by_step, run, plan.epochs_at_once, full + bool(rest))
+    run, logs = _repeated(epoch, count, run, logs)
     log, steps = constrained(logs, plan.mesh, split=False)
     return _leaving(job, run), log, steps
 
 
-@bounded_jit
+def _repeated(body: Callable[..., Any], count: Any, run: Run, logs: Any) -> tuple[Run, Any]:
+    """run, logs = body(run, logs, rounds so far), `count` times or until all have stopped."""
+
+    def unfinished(carry: tuple[Run, Any, jax.Array]) -> jax.Array:
+        run, _, done = carry
+        return (run.status == Status.RUNNING.value).any() & (done < count)
+
+    def once(carry: Any) -> Any:
+        return *body(*carry), carry[2] + 1
+
+    return jax.lax.while_loop(unfinished, once, (run, logs, jnp.zeros((), jnp.int32)))[:2]
+
+
+def _blank(names: list[str], run: Run, *shape: int) -> Metrics:
+    return dict.fromkeys(names, jnp.zeros((*shape, *run.ceiling.shape), run.ceiling.dtype))
+
+
+@functools.partial(bounded_jit, uses=8)
 def _for_each(program: Program, own: tuple[Any, ...], *shared: Any, stacked: bool) -> Any:
     return for_members(lambda own: program(own, shared), 0 if stacked else None)(own)
 
@@ -240,24 +275,27 @@ def _train(
 ) -> tuple[Run, Metrics]:
     """Scan over the next `count` batches, of `size` rows each, `offset` batches into this call."""
     plan, gradient, update = job.plan, job.programs.gradient[size], job.programs.update[size]
+    gradient = with_fused_draws(gradient) if plan.on_cpu else gradient
 
-    def order(job: Job, run: Run) -> jax.Array:
+    def order(job: Job, run: Run) -> tuple[jax.Array, jax.Array]:
+        """Each step's rows and key."""
         first = (offset if plan.streamed else run.batch) * plan.batch_size
         rows = first + jnp.arange(count * size, dtype=jnp.int32)
         if plan.shuffle and not plan.streamed:
             rows = shuffled(job.member.seed, run.state.step - run.batch, rows, plan.rows)
-        return rows.reshape(count, size)
+        steps = run.state.step + jnp.arange(count, dtype=jnp.int32)
+        return rows.reshape(count, size), jax.vmap(noise_key, (None, 0))(job.member.key, steps)
 
-    def one_step(job: Job, state: State, rows: jax.Array) -> tuple[State, Metrics]:
+    def one_step(job: Job, state: State, drawn: tuple[Any, Any]) -> tuple[State, Metrics]:
+        rows, key = drawn
         batch = data.arrays if size == len(data) and not data.parts else data.take(rows)
         if not plan.stacked:
             batch = constrained(batch, plan.mesh, split=True)
-        key = noise_key(job.member.key, state)
         slope = gradient(job.member, state, key, batch)
         return update(job.member, state, slope, key, batch), slope.metrics
 
     batches = _each(job, order, run)
-    batches = batches.swapaxes(0, 1) if plan.member_axis == 0 else batches
+    batches = moved(batches, 0, 1) if plan.member_axis == 0 else batches
     state, metrics = jax.lax.scan(functools.partial(_each, job, one_step), run.state, batches)
     means = {k: run.means[k] + (metrics[k] * (size / plan.rows)).sum(0) for k in metrics}
     run = dataclasses.replace(run, state=state, batch=run.batch + count, means=means)
@@ -273,7 +311,7 @@ def _closed(job: Job, run: Run, before: Run) -> tuple[Run, Metrics]:
         held_out = settled(mean(job.programs.measure, job.validation, job.member, params))
         metrics |= {f"val_{name}": value for name, value in held_out.items()}
         now = Best(params, held_out["loss"], run.epoch)
-        best = _select(job, now.loss < run.best.loss, now, run.best)
+        best = _select(now.loss < run.best.loss, now, run.best)
         spent = (job.patience > 0) & (run.epoch - best.epoch >= job.patience)
         status = jnp.where(spent, Status.OUT_OF_PATIENCE.value, run.status)
         run = dataclasses.replace(run, best=best, status=status)
@@ -294,11 +332,11 @@ def _if_sound(job: Job, run: Run, before: Run) -> Run:
         jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((run.state.params, run.means["loss"]))
     ]
     sound = functools.reduce(jnp.logical_and, finite, running & bounded)
+    if not job.plan.stacked:
+        before = dataclasses.replace(run, epoch=before.epoch, batch=before.batch)
     status = jnp.where(running, Status.DIVERGED.value, before.status)
-    return _select(job, sound, run, dataclasses.replace(before, status=status))
+    return _select(sound, run, dataclasses.replace(before, status=status))
 
 
-def _select(job: Job, condition: jax.Array, if_true: Any, if_false: Any) -> Any:
-    if not job.plan.stacked:  # which compiles no kernel for each array
-        return jax.lax.cond(condition, lambda: if_true, lambda: if_false)
-    return jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)
+def _select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), if_true, if_false)

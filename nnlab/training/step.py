@@ -58,14 +58,14 @@ def step(
     state = dataclasses.replace(state, params=learner.checked_params(state.params))
     batch = learner.checked((x, y, weights), dtype_of(state.params))
     if key is not None:
-        key = noise_key(arguments.random_key(key), state)
+        key = noise_key(arguments.random_key(key), state.step)
     slope = gradient(learner, state, key, batch)
     return update(learner, optimizer, state, slope, key, batch), settled(slope.metrics)
 
 
-def noise_key(key: jax.Array, state: State) -> jax.Array:
-    """The key of the step that comes next. It follows from the step's number alone."""
-    return jax.random.fold_in(key, state.step)
+def noise_key(key: jax.Array, step: jax.Array) -> jax.Array:
+    """The key of the step that follows so many."""
+    return jax.random.fold_in(key, step)
 
 
 def gradient(learner: Learner, state: State, key: jax.Array | None, batch: Batch) -> Slope:

@@ -7,10 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from released import FOLDER
 from support import problem
 
 import nnlab
+from nnlab._support import devices
 from nnlab.models.moments import gram_on_device
+from nnlab.tabular.model import OUTPUTS, load_table_model
 from nnlab.tracing import bare
 
 SGD = optax.sgd(0.1)
@@ -21,11 +24,10 @@ IMAGES = (
 SERIES = [nnlab.RNN(3), nnlab.Dense(3)], (3, 2)
 
 
-def products(function, *args):
+def products(function, *args, platforms=("cuda", "tpu")):
     """The line of each matmul and convolution, for both kinds of accelerator."""
     modules = (
-        jax.export.export(jax.jit(function), platforms=[p])(*args).mlir_module()
-        for p in ("cuda", "tpu")
+        jax.export.export(jax.jit(function), platforms=[p])(*args).mlir_module() for p in platforms
     )
     return re.findall(r"stablehlo\.(?:dot_general|convolution)[ (].*", "".join(modules))
 
@@ -44,14 +46,66 @@ def test_every_product_of_a_step(model, method, precision):
         return nnlab.step(objective, SGD, state, x, y, None, method, precision)
 
     with jax.default_matmul_precision("default"):
-        lines = products(step, nnlab.init_state(params, SGD))
+        state = nnlab.init_state(params, SGD)
+        on_a_gpu = products(step, state, platforms=["cuda"])
+        lines = on_a_gpu + products(step, state, platforms=["tpu"])
     assert len(lines) >= 14
     assert any("convolution" in line for line in lines) == (model is IMAGES)
     for line in lines:
         if precision == "bfloat16":
             assert re.search(r"\(tensor<\S*bf16>, tensor<\S*bf16>\) -> tensor<\S*xf32>", line)
+        elif precision == "float32":
+            assert settings_of(line) == ["HIGHEST"] * 2
+        elif line in on_a_gpu and "dot_general" in line:
+            assert "lhs_precision_type = tf32, rhs_precision_type = tf32" in line
         else:
-            assert settings_of(line) == ["HIGHEST" if precision == "float32" else "HIGH"] * 2
+            assert settings_of(line) == ["HIGH"] * 2
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+def test_only_a_cpu_takes_a_thin_convolution_as_a_matmul(platform):
+    objective, params, x, y = problem([nnlab.Conv2D(4, 3)], (32, 32, 3))
+    lines = products(objective.value_and_grad, params, x, y, platforms=[platform])
+    assert {"convolution" in line for line in lines} == {platform != "cpu"}
+
+
+@pytest.mark.parametrize("task", ["classification", "autoencoder"])
+def test_every_product_of_a_prediction(task, monkeypatch):
+    model = load_table_model(FOLDER / f"table_{task}.safetensors")
+    lines, scores = [], nnlab.Network.scores
+
+    def watched(net, params, x, key=None):
+        lines.extend(products(lambda x: scores(net, params, x), x))
+        return scores(net, params, x, key)
+
+    monkeypatch.setattr(nnlab.Network, "scores", watched)
+    with jax.default_matmul_precision("default"):
+        for output in OUTPUTS[task]:
+            model.answer(np.ones((3, *model.core.input_shape), np.float32), output)
+    assert len(lines) >= 8
+    assert all(settings_of(line) == ["HIGHEST"] * 2 for line in lines)
+
+
+def test_checks_leave_a_device_that_has_no_float64_and_say_so(monkeypatch):
+    """One simulated device stands for a TPU, and another for its host."""
+    tpu, _, host = jax.devices("cpu")
+    monkeypatch.setattr(devices, "float64_device", lambda: host)
+    places, call = set(), bare.BareProgram.__call__
+
+    def watched(self, *args):
+        result = call(self, *args)
+        places.update(*(leaf.devices() for leaf in jax.tree.leaves(result)))
+        return result
+
+    monkeypatch.setattr(bare.BareProgram, "__call__", watched)
+    objective, *arrays = problem([nnlab.Dense(3)])
+    params, x, y = jax.device_put(arrays, tpu)
+    passed = nnlab.cross_check(objective, params, x, y)
+    failed = nnlab.check_grad(lambda w: jnp.sqrt((x @ w * 0) ** 2).sum(), params["dense1"]["w"])
+    assert (passed.verdict, failed.origins[0].name) == ("pass", "sqrt")
+    assert all("judged on the CPU" in str(report) for report in (passed, failed))
+    assert max(row.error for row in nnlab.precision_study(objective, params, x, y).rows) < 0.1
+    assert places == {host}
 
 
 def test_every_product_of_the_cross_check(monkeypatch):

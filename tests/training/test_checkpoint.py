@@ -67,16 +67,16 @@ train(checkpoint={str(path)!r}, callback=kill)
 @pytest.mark.parametrize("many", [False, True])
 def test_ctrl_c_in_the_middle_of_an_epoch_and_resumed(many, tmp_path, monkeypatch):
     monkeypatch.setattr(job, "_MAX_STEPS", 2)
-    whole, calls, run_window = train(many), iter(range(99)), loop.run_window
+    whole, calls, run_windows = train(many), iter(range(99)), loop.run_windows
 
     def interrupted(*args):
         if next(calls) == 5:
             raise KeyboardInterrupt
-        return run_window(*args)
+        return run_windows(*args)
 
     options = {"checkpoint": tmp_path / "run", "resume": True, "checkpoint_every": 99}
     with monkeypatch.context() as patch:
-        patch.setattr(loop, "run_window", interrupted)
+        patch.setattr(loop, "run_windows", interrupted)
         with pytest.raises(KeyboardInterrupt):
             train(many, **options)
     monkeypatch.undo()

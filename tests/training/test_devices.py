@@ -161,3 +161,36 @@ def test_a_memory_map_streams_by_itself_and_is_checked_first(tmp_path, monkeypat
     mapped[390_007, 2] = np.nan
     with pytest.raises(ValueError, match="from 390000: x holds nan at row 7, column 2"):
         nnlab.fit(objective, params, (mapped, y), **settings)
+
+
+def test_each_chunk_is_read_while_the_one_before_trains(monkeypatch):
+    events, take = [], feed.Streamed.take
+
+    def watch(owner, name, event, function):
+        monkeypatch.setattr(owner, name, lambda *a: events.append(event) or function(*a))
+
+    watch(feed.Streamed, "take", "read", take)
+    watch(nnlab.training.loop, "advance", "call", nnlab.training.loop.advance)
+    for name in ("run_windows", "run_epochs"):
+        watch(nnlab.training.loop, name, "train", getattr(nnlab.training.loop, name))
+    monkeypatch.setattr(job, "_MAX_CHUNK", 40)
+    nnlab.fit(*task(), optimizer=SGD, epochs=2, batch_size=4, stream=True)
+    first, last = ["read", "call", "read", "train", "read"], ["call", "train"]
+    assert events == [*first, *["call", "train", "read"] * 4, *last]
+
+
+def test_a_streams_order_needs_no_device():
+    seed, rows = np.array([7, 2**32 - 1], np.uint32), np.arange(1000, dtype=np.int32)
+    with jax.transfer_guard("disallow_explicit"):
+        on_the_host = feed.shuffled(seed, np.array([45]), rows, 1000)
+    on_the_device = jax.jit(feed.shuffled, static_argnums=3)(seed, np.int32(45), rows, 1000)
+    np.testing.assert_array_equal(on_the_host, on_the_device)
+
+
+def test_all_of_the_data_counts_towards_streaming(monkeypatch):
+    monkeypatch.setattr(feed, "memory_of_device", lambda: 1000)
+    small, large, dtype = np.ones((10, 1)), np.ones((10, 10)), np.dtype("float32")
+    assert not feed.should_stream((large, small), None, dtype)
+    assert not feed.should_stream((large, large), None, dtype)  # one array
+    assert feed.should_stream((large, large.copy()), None, dtype)
+    assert feed.should_stream((large, small), (large.copy(), small), dtype)

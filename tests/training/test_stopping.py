@@ -63,18 +63,18 @@ def test_large_targets_are_not_divergence(w, y):
 
 @pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs POSIX signals")
 def test_ctrl_c_in_the_middle_of_an_epoch_keeps_the_work(monkeypatch):
-    started, run_window = threading.Event(), loop.run_window
+    started, run_windows = threading.Event(), loop.run_windows
 
-    def watched(job, data, run):
+    def watched(job, data, run, count):
         if run.batch:
             started.set()
-        return run_window(job, data, run)
+        return run_windows(job, data, run, count)
 
     def interrupt():
         if started.wait(120):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    monkeypatch.setattr(loop, "run_window", watched)
+    monkeypatch.setattr(loop, "run_windows", watched)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=interrupt).start()
     data = np.ones(100_000), np.zeros(100_000)

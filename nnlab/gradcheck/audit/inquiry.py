@@ -21,7 +21,7 @@ from nnlab.gradcheck.leaves import Parameters, eps_of, real_outputs
 from nnlab.gradcheck.origins import not_finite, rules, search, stops
 from nnlab.gradcheck.origins.origin import Origin, Traced, traced
 from nnlab.gradcheck.report import Verdict
-from nnlab.gradcheck.safeguards import REFUSALS, described, widest
+from nnlab.gradcheck.safeguards import REFUSALS, described, precision_notes, widest
 from nnlab.gradcheck.subject import check_function
 from nnlab.tracing.jaxprs import equations
 from nnlab.tracing.precision import full_precision
@@ -150,7 +150,8 @@ class Inquiry:
             return ModeCheck(mode, *said, *(counts[seen] for seen in Seen))
 
         rows = [row(mode) for mode in MODES if mode in self._modes or mode in wrong]
-        return AuditReport(rows, (), findings, self._singular, self._unsupported, self.untried)
+        notes = precision_notes(np.float64)
+        return AuditReport(rows, notes, findings, self._singular, self._unsupported, self.untried)
 
     def _outputs(self, point: Point) -> list[Any]:
         return real_outputs(self._f(self._parameters.rebuilt([jnp.asarray(x) for x in point])))

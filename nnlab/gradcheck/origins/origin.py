@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
+from nnlab._support.devices import for_float64
 from nnlab.gradcheck.leaves import Parameters, eps_of, real_outputs
 from nnlab.gradcheck.probes import away_from_zero
 from nnlab.tracing import dtypes
@@ -71,4 +72,4 @@ def traced(f: Callable[[Any], Any], parameters: Parameters, dtype: Any = None) -
     """`f` with its parameters in `dtype`, or as they were given."""
     point = parameters.cast(dtype)
     closed = jax.make_jaxpr(lambda *p: real_outputs(f(parameters.rebuilt(p))))(*point)
-    return Traced(with_lines(closed), point)
+    return Traced(with_lines(closed.replace(consts=for_float64(closed.consts))), point)

@@ -1,0 +1,55 @@
+"""JAX's default generator, in the form that is fast on a CPU. The bits are the same.
+
+For a CPU, JAX lowers Threefry (Salmon and others, 2011) to a loop over whole arrays, which takes
+longer than a small network's step. Written out, its 20 rounds fuse into one pass.
+"""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn, primitives
+
+from nnlab.tracing.jaxprs import as_call, rewritten
+from nnlab.tracing.programs import Code, Program
+
+_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
+_PARITY = np.uint32(0x1BD11BDA)
+
+
+def with_fused_draws(program: Program) -> Program:
+    """`program`, which has no open numbers, with its splits and 32-bit draws written out."""
+    code = Code(rewritten(program.code.jaxpr, _fused), program.code.shapes)
+    return Program(code, program.consts, {})
+
+
+def _fused(eqn: JaxprEqn) -> JaxprEqn:
+    is_draw = eqn.primitive is primitives.random_bits_p and eqn.params["bit_width"] == 32
+    if not is_draw and eqn.primitive is not primitives.random_split_p:
+        return eqn
+    key: Any = eqn.invars[0].aval
+    shape, is_default = eqn.params["shape"], key.dtype.name == "key<fry>" and not key.shape
+    is_by_position = jax.config.values["jax_threefry_partitionable"]
+    if not is_default or not is_by_position or math.prod(shape) >> 32:
+        return eqn
+
+    def written_out(key: jax.Array) -> jax.Array:
+        a, b = _hashed_positions(key, shape)
+        # Or the compiler would work the hash out again for each of its uses.
+        bits = jax.lax.optimization_barrier(a ^ b if is_draw else jax.numpy.stack([a, b], -1))
+        return bits if is_draw else jax.random.wrap_key_data(bits, impl="threefry2x32")
+
+    return as_call(eqn, jax.make_jaxpr(written_out)(key))
+
+
+def _hashed_positions(key: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    first, second = jax.random.key_data(key)
+    words = first, second, first ^ second ^ _PARITY
+    a, b = first, jax.lax.iota(np.uint32, math.prod(shape)) + second
+    for group in range(1, 6):
+        for by in _ROTATIONS[1 - group % 2]:
+            a = a + b
+            b = a ^ ((b << by) | (b >> (32 - by)))
+        a, b = a + words[group % 3], b + words[(group + 1) % 3] + np.uint32(group)
+    return a.reshape(shape), b.reshape(shape)
