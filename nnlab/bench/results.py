@@ -7,7 +7,7 @@ from nnlab._support.printing import text_table
 from nnlab.bench.cases import Case
 
 _CASE = [field.name for field in dataclasses.fields(Case) if field.name != "sweep"]
-_CASE_ALIGN = "<<<>>>>><"
+_CASE_ALIGN = "<<<>>>>><>"
 _LEAST_NOISE = 0.05  # timings within a run share their luck, so two runs differ by more than spread
 _COLUMNS = {  # heading, scale, format
     "seconds": ("ms", 1e3, ".3f"),
@@ -23,7 +23,7 @@ _COLUMNS = {  # heading, scale, format
 
 def table(results: dict[str, Any]) -> str:
     """The result of `run` or of `compare` as text."""
-    rows = results["rows"]
+    rows = list(map(_whole, results["rows"]))
     cases = [[str(row[name]) for name in _CASE] for row in rows]
     if "ceilings" not in results:
         cells = [
@@ -50,6 +50,11 @@ def table(results: dict[str, Any]) -> str:
     ) + text_table(header, cells, _CASE_ALIGN + ">" * len(_COLUMNS) + "<")
 
 
+def _whole(row: dict[str, Any]) -> dict[str, Any]:
+    """A run saved by 0.1.0 has no sequences."""
+    return {"length": 1} | row
+
+
 def _cell(value: float | None, *form: Any) -> str:
     return "-" if value is None else format(value * form[0], form[1])
 
@@ -62,7 +67,7 @@ def compare(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
     runs = []
     for name, results in (("a", a), ("b", b)):
         try:
-            rows = results["rows"]
+            rows = map(_whole, results["rows"])
             runs.append(
                 {
                     tuple(r[k] for k in _CASE): (r["seconds"], r["spread"], r["gradient_error"])

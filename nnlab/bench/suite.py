@@ -5,7 +5,7 @@ import dataclasses
 import importlib.metadata
 import os
 import platform
-import time
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,7 +14,9 @@ import numpy as np
 
 from nnlab.bench import timing, workloads
 from nnlab.bench.cases import Case, default_cases
+from nnlab.tracing import cache
 
+_FULL = re.compile("RESOURCE_EXHAUSTED|out of memory", re.IGNORECASE)
 _MEASURES = (
     *("seconds", "spread", "repeats", "compile_seconds", "examples_per_second"),
     *("flops_per_second", "roofline_share", "peak_bytes", "gradient_error"),
@@ -26,24 +28,24 @@ def run(
 ) -> dict[str, Any]:
     """Measure the device's ceilings, then time each case. The result is ready for `json.dump`.
 
-    The default cases stop after 270 s, or 60 s if `quick`; any that are left say so in `status`.
+    The default cases grow with the device's speed. With `quick`, they are fewer and smaller.
     """
     from tqdm.auto import tqdm  # in a notebook this loads widgets, so only on demand
 
     budget = 0.05 if quick else 0.25
-    deadline = time.perf_counter() + (np.inf if cases is not None else 60 if quick else 270)
     ceilings, rows = timing.ceilings(budget), []
     if cases is None:
         cases = default_cases(ceilings["flops_per_second"]["float32"], quick)
     for case in tqdm(list(cases), disable=not progress, unit="case", leave=False):
         flops, moved = case.cost()
-        row = dataclasses.asdict(case) | {"status": "out of time", "flops": flops, "bytes": moved}
+        row = dataclasses.asdict(case) | {"status": None, "flops": flops, "bytes": moved}
         row |= dict.fromkeys(_MEASURES)
         try:
-            row |= _measure(case, ceilings, budget) if time.perf_counter() < deadline else {}
-        except (MemoryError, jax.errors.JaxRuntimeError) as error:
-            is_full = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
-            row["status"] = "out of memory" if is_full else str(error).splitlines()[0]
+            row |= _measure(case, ceilings, budget)
+        except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:
+            # A warm call reports the backend's errors as a ValueError.
+            is_full = isinstance(error, MemoryError) or _FULL.search(str(error))
+            row["status"] = "out of memory" if is_full else str(error).partition("\n")[0]
         rows.append(row)
     device = jax.local_devices()[0]
     versions = {
@@ -55,6 +57,8 @@ def run(
             "kind": device.device_kind,
             "count": jax.local_device_count(),
             "host_cores": os.cpu_count(),
+            "runtime": device.client.platform_version,
+            "xla_flags": os.environ.get("XLA_FLAGS", ""),
         },
         "versions": versions | {"python": platform.python_version()},
         "ceilings": ceilings,
@@ -81,7 +85,7 @@ def _compiling() -> Iterator[list[float]]:
 def _measure(case: Case, ceilings: dict[str, Any], budget: float) -> dict[str, Any]:
     peak, (flops, moved) = ceilings["flops_per_second"][case.precision], case.cost()
     workload = workloads.build(case, peak)
-    with _compiling() as compiling:
+    with _compiling() as compiling, cache.plans() as planned:
         output = jax.block_until_ready(workload.call())
     error = workload.gradient_error(output)
     del output
@@ -98,6 +102,6 @@ def _measure(case: Case, ceilings: dict[str, Any], budget: float) -> dict[str, A
         "examples_per_second": case.batch * case.members / seconds,
         "flops_per_second": flops / seconds,
         "roofline_share": roof / seconds,
-        "peak_bytes": workload.peak_bytes,
+        "peak_bytes": workload.peak_bytes or max(planned, default=0) or None,
         "gradient_error": error if is_finite else None,
     }

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nnlab._support.devices import memory_of_device
 from nnlab.tracing.precision import PRECISIONS, at_precision
 
 _LEAST_REPEATS = 5
@@ -34,10 +35,7 @@ def repeated(call: Callable[[], Any], budget: float) -> np.ndarray:
 
 def memory_limit() -> int:
     """The bytes that the default device can hold."""
-    stats = jax.local_devices()[0].memory_stats() or {}
-    if "bytes_limit" in stats:
-        return stats["bytes_limit"]
-    return (
+    return memory_of_device() or (
         os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         if hasattr(os, "sysconf")
         else 1 << 33

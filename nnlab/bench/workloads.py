@@ -11,12 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from numpy.linalg import norm
 
 from nnlab._support.arrays import Params, cast
 from nnlab.bench.cases import Case
 from nnlab.bench.timing import memory_limit
 from nnlab.models.pca import pca
 from nnlab.networks.objective import Objective
+from nnlab.tracing.bare import BareProgram
+from nnlab.tracing.cache import planned_bytes
 from nnlab.tracing.precision import at_precision, full_precision
 from nnlab.training.fit import fit
 from nnlab.training.fit_many import fit_many
@@ -32,7 +35,8 @@ class Workload(NamedTuple):
     call: Callable[[], Any]
     repeats: int
     """How many times one call does the case's work."""
-    peak_bytes: int | None
+    peak_bytes: int
+    """0 if it is not known ahead of the call."""
     gradient_error: Callable[[Any], float | None]
     """Of what a call returned."""
     compile_seconds: float = 0.0
@@ -48,8 +52,7 @@ def build(case: Case, peak: float) -> Workload:
     if case.model == "pca":
         return _pca(rng.standard_normal((case.batch, case.width), np.float32))
     objective, stacked = case.objective(), case.mode == "vmap"
-    x = jnp.asarray(rng.standard_normal((case.batch, *objective.net.input_shape), np.float32))
-    y = x if case.model == "autoencoder" else jnp.asarray(rng.integers(10, size=case.batch))
+    x, y = jax.device_put(_batch(case, objective, rng))
 
     def mapped(function: Callable[..., Any], shared: int = 2) -> Callable[..., Any]:
         return jax.vmap(function, (0, *[None] * shared)) if stacked else function
@@ -62,11 +65,9 @@ def build(case: Case, peak: float) -> Workload:
         )
 
     params = jax.tree.map(drawn, objective.net.shapes)
-    start = (
-        mapped(functools.partial(init_state, optimizer=_ADAM), 0)(params)
-        if case.work in ("step", "fit")
-        else params
-    )
+    steps = int(np.clip(0.1 * peak / flops, 8, 4096))
+    batches = 8 if steps < 256 else 64
+    epochs = steps // batches
 
     def error(output: Any) -> float | None:
         if case.work == "forward":
@@ -74,34 +75,58 @@ def build(case: Case, peak: float) -> Workload:
         reference = mapped(functools.partial(_gradient, objective, "autodiff"))
         return _relative_error(_gradient_in(output), reference, (params, x, y))
 
-    function, size = mapped(_function(case, objective)), None
-    began = time.perf_counter()
+    data, repeats = (x, y), 1
+    if case.work in ("fit", "scan"):
+        # An epoch is the same batch again and again, so every step has the same gradient.
+        data = jax.device_put(tuple(np.concatenate([array] * batches) for array in (x, y)))
+        repeats = batches * epochs
+    if case.work == "fit":
+        devices = jax.local_devices()[: case.devices] if case.devices > 1 else None
+        settings: dict[str, Any] = {"optimizer": _ADAM, "epochs": epochs, "batch_size": case.batch}
+        settings |= {"shuffle": False, "precision": case.precision, "devices": devices}
+        train: Callable[..., Any] = fit_many if stacked else fit
+        return Workload(lambda: train(objective, params, data, **settings).state, repeats, 0, error)
+
+    start = params
+    if case.work == "step":
+        start = jax.jit(mapped(functools.partial(init_state, optimizer=_ADAM), 0))(params)
+    function, size, began = mapped(_function(case, objective, epochs)), 0, time.perf_counter()
     if case.mode != "eager":
-        compiled = jax.jit(function).lower(start, x, y).compile()
-        function, size = compiled, _peak_bytes(compiled)
-        if size is not None and 3 * size > memory_limit():
+        function = jax.jit(function).lower(start, *data).compile()
+        if 3 * (size := planned_bytes(function)) > memory_limit():
             raise MemoryError
-    if case.work != "fit":
-        return Workload(
-            functools.partial(function, start, x, y), 1, size, error, time.perf_counter() - began
-        )
-
-    # An epoch is the same batch eight times, in order, so every step has the same gradient.
-    data = tuple(jnp.concatenate([array] * 8) for array in (x, y))
-    epochs = int(np.clip(0.05 * peak / (8 * flops), 1, 64))
-    devices = jax.local_devices()[: case.devices] if case.devices > 1 else None
-    settings: dict[str, Any] = {"optimizer": _ADAM, "epochs": epochs, "batch_size": case.batch}
-    settings |= {"shuffle": False, "precision": case.precision, "devices": devices}
-    train: Callable[..., Any] = fit_many if stacked else fit
-    size = size and size + sum(array.nbytes for array in data)
-    return Workload(
-        lambda: train(objective, params, data, **settings).state, 8 * epochs, size, error
-    )
+    call = functools.partial(function, start, *data)
+    return Workload(call, repeats, size, error, time.perf_counter() - began)
 
 
-def _function(case: Case, objective: Objective) -> Callable[..., Any]:
+def _batch(case: Case, objective: Objective, rng: np.random.Generator) -> tuple[Any, Any]:
+    net, (*places, classes) = objective.net, objective.net.output_shape
+    x: np.ndarray
+    if net.root.takes_tokens:
+        x = rng.integers(net.token_limit, size=(case.batch, *net.input_shape))
+    else:
+        x = rng.standard_normal((case.batch, *net.input_shape), np.float32)
+    return x, x if case.model == "autoencoder" else rng.integers(classes, size=(len(x), *places))
+
+
+def _plain_scan(case: Case, objective: Objective, epochs: int, params: Params, *data: Any) -> State:
+    """The loop that one would write: `jax.grad` and optax, with no checks and no metrics."""
+
+    def one_step(state: State, _: None) -> tuple[State, None]:
+        rows = (state.step * case.batch + jnp.arange(case.batch)) % len(data[0])
+        grads = jax.grad(objective.value)(state.params, *(array[rows] for array in data))
+        updates, opt_state = _ADAM.update(grads, state.opt_state)
+        return State(optax.apply_updates(state.params, updates), opt_state, state.step + 1), None
+
+    steps = epochs * len(data[0]) // case.batch
+    return jax.lax.scan(one_step, init_state(params, _ADAM), length=steps)[0]
+
+
+def _function(case: Case, objective: Objective, epochs: int) -> Callable[..., Any]:
     """(parameters or state, x, y) -> scores, gradient or state."""
-    if case.work in ("step", "fit"):
+    if case.work == "scan":
+        return at_precision(functools.partial(_plain_scan, case, objective, epochs), case.precision)
+    if case.work == "step":
         return lambda state, x, y: step(objective, _ADAM, state, x, y, precision=case.precision)[0]
     if case.work == "forward":
         return at_precision(lambda params, x, _: objective.net.apply(params, x), case.precision)
@@ -116,28 +141,21 @@ def _gradient_in(output: Params | State) -> Params:
     if not isinstance(output, State):
         return output
     steps = int(np.max(np.asarray(output.step)))
-    return jax.tree.map(lambda moment: moment / (1 - _DECAY**steps), output.opt_state[0].mu)
+    return jax.tree.map(
+        lambda moment: np.asarray(moment) / (1 - _DECAY**steps), output.opt_state[0].mu
+    )
 
 
 def _relative_error(found: Params, reference: Callable[..., Params], inputs: tuple) -> float:
     """The worst leaf's ‖found − float64's‖ / ‖float64's‖."""
 
-    @jax.jit
-    def worst(found: Params, params: Params, x: jax.Array, y: jax.Array) -> jax.Array:
-        exact = reference(cast(params, jnp.float64), x, y)
-        norm = jnp.linalg.vector_norm
-        errors = jax.tree.map(lambda a, b: norm(a - b) / norm(b), found, exact)
-        return jnp.stack(jax.tree.leaves(errors)).max()
+    def widely(params: Params, x: jax.Array, y: jax.Array) -> Params:
+        return reference(cast(params, jnp.float64), x, y)
 
     with full_precision():
-        return float(worst(jax.device_put(found, jax.local_devices()[0]), *inputs))
-
-
-def _peak_bytes(compiled: Any) -> int | None:
-    """By the compiler's own plan: arguments, results and scratch space."""
-    if (plan := compiled.memory_analysis()) is None:
-        return None
-    return plan.argument_size_in_bytes + plan.output_size_in_bytes + plan.temp_size_in_bytes
+        exact = jax.device_get(BareProgram(widely, *inputs)(*inputs))
+        errors = jax.tree.map(lambda a, b: norm(np.asarray(a) - b) / norm(b), found, exact)
+    return float(np.max(jax.tree.leaves(errors)))
 
 
 def _pca(x: np.ndarray) -> Workload:

@@ -8,12 +8,15 @@ from typing import Any
 
 import nnlab
 from nnlab import bench
-from nnlab.cli import reading
+from nnlab.cli import check, reading
+from nnlab.io import files
+from nnlab.studies.library import check_library
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--quick", action="store_true", help="about a minute, in place of five")
     parser.add_argument(
-        "--quick", action="store_true", help="about a minute, in place of five at most"
+        "--record", metavar="FILE", help="run nnlab check too, and save both as one JSON object"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object instead")
     parser.add_argument("--plot", metavar="FILE", help="save the roofline and the scaling curves")
@@ -34,11 +37,18 @@ def run(args: argparse.Namespace) -> int:
     if args.action == "compare":
         results = bench.compare(*map(_read, args.files))
     else:
-        reading.check_outputs([args.plot], [])
+        reading.check_outputs([args.plot, args.record], [])
         if args.plot:
             nnlab.plot.check_format(args.plot)
         results = bench.run(args.quick, progress=sys.stderr.isatty())
+        if args.record:
+            results["check"] = check.summary(check_library())
+            with files.atomic(args.record) as file:
+                file.write(json.dumps(results, indent=1).encode())
     print(json.dumps(results) if args.json else bench.table(results))
+    verdict = results.get("check", {}).get("verdict")
+    if verdict and not args.json:
+        print(f"\nnnlab check: {verdict}. Both are in {args.record}.")
     if args.plot and args.action is None:
         nnlab.plot.save(nnlab.plot.benchmark(results), args.plot)
-    return 0
+    return 0 if verdict in (None, "pass") else 1

@@ -2,7 +2,9 @@
 
 import argparse
 import json
+from typing import Any
 
+from nnlab.gradcheck.report import Report
 from nnlab.studies.library import check_library
 
 
@@ -10,8 +12,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object instead")
 
 
+def summary(report: Report) -> dict[str, Any]:
+    device, *notes = report.notes
+    return {"verdict": report.verdict, "device": device, "notes": notes, "rows": report.records()}
+
+
 def run(args: argparse.Namespace) -> int:
     report = check_library()
-    summary = {"verdict": report.verdict, "device": report.notes[0], "rows": report.records()}
-    print(json.dumps(summary) if args.json else report)
+    print(json.dumps(summary(report)) if args.json else report)
     return 0 if report else 1

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from nnlab.plot.canvas import axes, figure, styles
 
-_SWEEPS = ("width", "depth", "batch", "members", "devices")
+_SWEEPS = ("width", "depth", "batch", "length", "members", "devices")
 
 
 def roofline(results: dict[str, Any], ax: Axes | None = None) -> Axes:

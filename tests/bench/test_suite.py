@@ -1,4 +1,5 @@
 import copy
+import itertools
 import json
 
 import matplotlib.pyplot as plt
@@ -6,13 +7,16 @@ import numpy as np
 import pytest
 
 import nnlab
-from nnlab.bench import Case, suite, timing
+from nnlab.bench import Case, suite, timing, workloads
 from nnlab.bench.cases import default_cases
 from nnlab.cli import main
+from nnlab.studies import library
 
 SMALL = {"width": 8, "batch": 4, "depth": 1}
 CASES = [
     *(Case(work=work, **SMALL) for work in ("forward", "backprop", "autodiff", "step", "fit")),
+    Case(work="scan", **SMALL),
+    *(Case(model, length=3, **SMALL) for model in ("transformer", "lstm", "attention")),
     Case(mode="eager", **SMALL),
     Case("autoencoder", "fit", "vmap", members=2, sweep="members", **SMALL),
     Case("conv", mode="vmap", members=3, sweep="members", **SMALL),
@@ -40,6 +44,8 @@ def test_rows_are_measured_and_checked(results, tmp_path, capsys):
         else:
             low, high = (1e-4, 0.05) if row["precision"] == "bfloat16" else (1e-9, 1e-5)
             assert low < row["gradient_error"] < high
+    step, fit = (row["peak_bytes"] for row in timed[3:5])
+    assert fit > step > 6 * 4 * (8 * 9 + 10 * 9)  # fit holds the data too
     assert timed[0]["flops"] == 2 * 4 * (8 * 8 + 8 * 10)
     assert "out of memory" in nnlab.bench.table(results)
     roofline, members = nnlab.plot.benchmark(results).axes
@@ -87,3 +93,32 @@ def test_sizes_grow_with_the_device():
 
     assert largest(2e11) < 1e9
     assert largest(5e13) > 3e10
+
+
+@pytest.mark.parametrize("quick", [False, True])
+@pytest.mark.parametrize("peak", [1e8, 5e13])
+def test_any_device_gets_sequences_by_both_methods_and_fit_beside_a_scan(peak, quick):
+    listed = {(case.model, case.work) for case in default_cases(peak, quick)}
+    models, methods = ("transformer", "lstm", "attention"), ("backprop", "autodiff")
+    assert listed >= {("mlp", "fit"), ("mlp", "scan"), *itertools.product(models, methods)}
+
+
+def test_one_file_records_the_check_and_the_suite(results, tmp_path, monkeypatch, capsys):
+    def out_of_memory():
+        raise ValueError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 bytes.")
+
+    monkeypatch.setattr(timing, "ceilings", lambda budget: results["ceilings"])
+    monkeypatch.setattr(
+        workloads, "build", lambda *_: workloads.Workload(out_of_memory, 1, 0, None)
+    )
+    monkeypatch.setattr(suite, "default_cases", lambda *_: CASES[:2])
+    monkeypatch.setattr(library, "_parts", list)
+    path = tmp_path / "gpu.json"
+    assert main(["bench", "--record", str(path)]) == 0
+    assert "nnlab check: pass" in capsys.readouterr().out
+    record = json.loads(path.read_text())
+    assert [row["status"] for row in record["rows"]] == ["out of memory"] * 2
+    assert [row["name"] for row in record["check"]["rows"]] == ["float32 gradient"]
+    for row in record["rows"]:  # as 0.1.0 saved them
+        del row["length"]
+    assert len(nnlab.bench.compare(record, results)["rows"]) == len(CASES)
