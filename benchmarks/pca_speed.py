@@ -15,4 +15,4 @@ if __name__ == "__main__":
         "sklearn, full": lambda: PCA(30, svd_solver="full").fit(x),
         "sklearn, default": lambda: PCA(30).fit(x),
     }
-    race(runs, steps=1, rounds=5)
+    race(runs, steps=1, rounds=9)

@@ -62,15 +62,20 @@ def autoencoder() -> None:
 
 
 def dropout() -> None:
-    """Srivastava and others (2014) give 1.25%, and 1.60% without. One fixed recipe serves both."""
+    """Srivastava and others (2014) give 1.25%, 1.06% with max-norm, and 1.60% without dropout.
+
+    One fixed recipe serves all three. The limit on the norms is that of their appendix, untuned.
+    """
     data = nnlab.datasets.mnist()
-    settings = annealed(1.5e-3, 50, 60_000, 250)
-    for hidden, inputs in ((0.5, 0.2), (0, 0)):
+    for hidden, inputs, limit in ((0.5, 0.2, None), (0.5, 0.2, 2.0), (0, 0, None)):
         net = nnlab.mlp((784, 1024, 1024, 10), "relu", dropout=hidden, input_dropout=inputs)
         objective = nnlab.Objective(net, SOFTMAX)
+        settings = annealed(1.5e-3, 50, 60_000, 250)
+        if limit:
+            settings["optimizer"] = optax.chain(settings["optimizer"], nnlab.max_norm(net, limit))
         params = nnlab.fit(objective, net.init(KEY), data.train, key=KEY, **settings).params
         wrong = error(objective, params, data.test)
-        print(f"dropout {inputs} in, {hidden} hidden: test error {wrong:.2f}%")
+        print(f"dropout {inputs} in, {hidden} hidden, max-norm {limit}: test error {wrong:.2f}%")
 
 
 def usps() -> None:

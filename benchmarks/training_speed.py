@@ -22,6 +22,7 @@ import numpy as np
 import optax
 
 import nnlab
+from nnlab.layers.products import summed_outer
 
 
 class Case(NamedTuple):
@@ -35,6 +36,7 @@ CASES = [
     Case((64, 32, 10), batch=32, rows=1440, epochs=100),
     Case((784, 256, 128, 10), batch=128, rows=59_904, epochs=3),
     Case((784, 1024, 1024, 10), batch=256, rows=20_480, epochs=2),
+    Case((64, 128, 10), batch=32, rows=1440, epochs=100),
 ]
 
 
@@ -162,12 +164,39 @@ def with_equinox(case: Case, x: np.ndarray, y: np.ndarray) -> Callable[[], Any]:
     return train
 
 
+def with_dropout(case: Case, x: np.ndarray, y: np.ndarray) -> Callable[[], Any]:
+    """nnlab again, with a fifth of the hidden units dropped."""
+    return with_nnlab(case, x, y, nnlab.mlp(case.sizes, activation="relu", dropout=0.2))
+
+
+def with_matmuls(case: Case, x: np.ndarray, y: np.ndarray) -> Callable[[], Any]:
+    """No training, but only the matmuls of as many steps, by the same compiler."""
+    rng, shapes = np.random.default_rng(0), itertools.pairwise(case.sizes)
+    weights = [jnp.array(rng.standard_normal(s, np.float32) / s[0] ** 0.5) for s in shapes]
+
+    @jax.jit
+    def train(weights: list, x: jax.Array) -> Any:
+        def step(_: Any, x: jax.Array) -> Any:
+            *inputs, delta = itertools.accumulate(weights, jnp.matmul, initial=x)
+            grads = []
+            for w, below in zip(weights[::-1], inputs[::-1], strict=True):
+                grads, delta = [summed_outer(below, delta), *grads], delta @ w.T
+            return jax.lax.optimization_barrier(grads), None
+
+        return jax.lax.scan(step, weights, x.reshape(-1, case.batch, x.shape[1]))[0]
+
+    there = jnp.array(x)
+    return lambda: jax.block_until_ready([train(weights, there) for _ in range(case.epochs)])
+
+
 PEERS = {
     "torch": with_torch,
     "torch.compile": functools.partial(with_torch, compiled=True),
     "sklearn": with_sklearn,
     "equinox": with_equinox,
     "scan": with_scan,
+    "dropout": with_dropout,
+    "matmuls": with_matmuls,
 }
 
 

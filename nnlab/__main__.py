@@ -1,8 +1,6 @@
 """`python -m nnlab`."""
 
-import sys
-
-from nnlab.cli import main
+from nnlab.cli import process
 
 if __name__ == "__main__":
-    sys.exit(main())
+    process()

@@ -16,6 +16,7 @@ from nnlab.tracing import cache
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 flags = ["--xla_gpu_deterministic_ops=true", "--xla_gpu_autotune_level=0"]
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each core has a worker already
+os.environ["NNLAB_CACHE"] = "off"
 matplotlib.use("Agg")
 gc.set_threshold(50_000, 50, 100)  # tracing makes many objects, and JAX's caches keep them
 # Three simulated CPU devices, a number that divides few sizes evenly.

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import io
 import os
 import sys
@@ -11,7 +12,7 @@ from typing import NoReturn
 import jax
 
 import nnlab
-from nnlab.cli import bench, check, predict, reading, train
+from nnlab.cli import bench, cache, check, predict, reading, train
 
 _MISTAKES = (ValueError, OSError, MemoryError, ImportError, jax.errors.JaxRuntimeError)
 
@@ -19,6 +20,17 @@ _MISTAKES = (ValueError, OSError, MemoryError, ImportError, jax.errors.JaxRuntim
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"nnlab: {message} (see {self.prog} --help)\n")
+
+
+def process() -> NoReturn:
+    """`main`, as a process of its own."""
+    gc.freeze()
+    gc.set_threshold(50_000)  # tracing makes many objects, and next to no garbage
+    status = main()
+    # An orderly exit is slow to free the programs, and crashes if one is still being compiled.
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    os._exit(status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,7 +47,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
     try:
-        return args.run(args)
+        # A Python caller keeps its JAX settings, and the other commands test the compiler.
+        is_cached = argv is None and args.run in (train.run, predict.run)
+        with cache.on_disk() if is_cached else contextlib.nullcontext():
+            status = args.run(args)
+        sys.stdout.flush()  # here, where a full disk gets its message
+        return status
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
@@ -45,9 +62,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt as interrupt:
         print("nnlab: interrupted", *interrupt.args, file=sys.stderr, flush=True)
-        if argv is None:
-            # An interrupted compilation goes on in a thread, and crashes an orderly exit.
-            with contextlib.suppress(OSError):
-                sys.stdout.flush()
-            os._exit(130)
         return 130

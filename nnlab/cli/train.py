@@ -1,11 +1,13 @@
 """Cross-check a network's gradient, then train it on a file or on the handwritten digits."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import nnlab
@@ -19,6 +21,7 @@ from nnlab.tabular import problem as problems
 from nnlab.tabular.model import TableModel
 from nnlab.tabular.recipe import OPTIMIZERS, PENALTIES, Recipe, scores
 
+_SHORT_EPOCH = 1 << 30  # rows × parameters
 _COLUMN_OPTIONS = {
     "--drop": "leave a column out",
     "--keep": "use a column that would be left out",
@@ -151,6 +154,23 @@ def _model(problem: problems.Problem, core: Any, params: Any) -> TableModel:
     return TableModel(problem.schema, core, params, problem.x_scaling, problem.y_scaling)
 
 
+@contextlib.contextmanager
+def _compiling(objective: nnlab.Objective, params: Any, settings: dict[str, Any]) -> Iterator[None]:
+    """A short run is mostly compiling, so a throwaway epoch gets that done beside the block."""
+
+    short: dict[str, Any] = settings | {"epochs": 1}
+
+    def one_epoch() -> None:
+        with contextlib.suppress(Exception):  # the real run meets it again
+            if len(settings["data"][0]) * objective.net.size < _SHORT_EPOCH:
+                nnlab.fit(objective, params, **short)
+
+    thread = threading.Thread(target=one_epoch, daemon=True)
+    thread.start()
+    yield
+    thread.join()
+
+
 def _train(
     recipe: Recipe,
     problem: problems.Problem,
@@ -161,14 +181,15 @@ def _train(
     (objective, params), settings = recipe.start(problem), recipe.fit_settings(problem)
     say(objective.net)
     x, y = (array[:CHECKED_ROWS] for array in problem.train)
-    report = nnlab.cross_check(objective, params, x, y, settings["key"])
-    say(report)
-    if report.verdict == "fail":
-        raise ValueError(f"the cross-check failed, so nothing was trained. {report.reason}")
-    start, progress = time.perf_counter(), sys.stderr.isatty() and not args.json
     held_out = len(settings["validation"][0]) if settings["patience"] else 0
     if args.plot and not held_out:  # only drawn: with no patience it decides nothing
         settings["validation"] = problem.test
+    start, progress = time.perf_counter(), sys.stderr.isatty() and not args.json
+    with _compiling(objective, params, settings):
+        report = nnlab.cross_check(objective, params, x, y, settings["key"])
+        say(report)
+    if report.verdict == "fail":
+        raise ValueError(f"the cross-check failed, so nothing was trained. {report.reason}")
     try:
         result = nnlab.fit(objective, params, progress=progress, **settings)
     except nnlab.DivergedError as error:  # whose own advice is for Python
@@ -185,8 +206,8 @@ def _train(
     seconds, loss = time.perf_counter() - start, result.history["loss"][kept]
     stopped = f"; kept epoch {kept + 1}, the best on {held_out:,} held-out training rows"
     say(
-        f"{result.epochs} epochs by {recipe.method} in {seconds:.1f} s{stopped * bool(held_out)}; "
-        f"training loss {loss:.4f}"
+        f"{result.epochs} epochs by {recipe.method} in {seconds:.1f} s with compiling"
+        f"{stopped * bool(held_out)}; training loss {loss:.4f}"
     )
     summary |= {"validation_rows": held_out, "kept_epoch": kept + 1}
     summary |= {"parameters": objective.net.size, "method": recipe.method, "seed": recipe.seed}

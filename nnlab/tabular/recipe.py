@@ -1,6 +1,7 @@
 """A few plain settings, and the network, optimiser and run that they stand for."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,8 @@ from nnlab.networks.penalties import L1, L2, WeightElimination
 from nnlab.tabular import targets
 from nnlab.tabular.model import TableModel
 from nnlab.tabular.problem import Pair, Problem
+from nnlab.tracing.cache import bounded_jit
+from nnlab.tracing.programs import run_once, traced
 from nnlab.training.fit import evaluate
 
 PENALTIES = {"l2": L2, "l1": L1, "elimination": WeightElimination}
@@ -91,7 +94,8 @@ class Recipe:
                 params[last]["w"] *= _OUTPUT_SCALE
             return params
 
-        return objective, jax.jit(init)(jax.random.split(jax.random.key(self.seed))[0])
+        key, _ = _keys(np.uint32(self.seed))
+        return objective, run_once(traced(init, key), key)
 
     def fit_settings(self, problem: Problem) -> dict[str, Any]:
         """The arguments for `fit`. The learning rate falls along a cosine."""
@@ -115,7 +119,7 @@ class Recipe:
             "optimizer": build(optax.cosine_decay_schedule(rate, float(epochs * batches))),
             "epochs": epochs,
             "batch_size": batch_size,
-            "key": jax.random.split(jax.random.key(self.seed))[1],
+            "key": _keys(np.uint32(self.seed))[1],
             "method": self.method,
         }
 
@@ -127,6 +131,12 @@ class Recipe:
             return problem.train, None
         held = targets.held_out(targets.strata(y), min(_HELD_SHARE, _MOST_HELD / len(x)), self.seed)
         return ((x[~held], y[~held]), (x[held], y[held])) if held.any() else (problem.train, None)
+
+
+@functools.partial(bounded_jit, uses=1)
+def _keys(seed: jax.Array) -> tuple[jax.Array, ...]:
+    """For the first weights, and for the run."""
+    return tuple(jax.random.split(jax.random.key(seed)))
 
 
 def scores(problem: Problem, model: TableModel, objective: Objective | None) -> dict[str, float]:

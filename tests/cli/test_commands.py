@@ -92,7 +92,7 @@ def test_ctrl_c_keeps_the_model_and_never_replaces_an_earlier_one(tmp_path, monk
 def test_ctrl_c_while_compiling_exits_cleanly(tmp_path):
     script = """
 import os, signal, sys, threading, jax
-from nnlab.cli import main
+from nnlab.cli import process
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def listen(event, seconds, fun_name="", **details):
@@ -100,7 +100,7 @@ def listen(event, seconds, fun_name="", **details):
         threading.Timer(0.02, os.kill, (os.getpid(), signal.SIGINT)).start()
 
 jax.monitoring.register_event_duration_secs_listener(listen)
-sys.exit(main())
+process()
 """
     options = ["train", "--layers", "none", "--epochs", "99999", "--out", "m"]
     done = subprocess.run(
