@@ -64,7 +64,7 @@ def autoencoder() -> None:
 def dropout() -> None:
     """Srivastava and others (2014) give 1.25%, 1.06% with max-norm, and 1.60% without dropout.
 
-    One fixed recipe serves all three. The limit on the norms is that of their appendix, untuned.
+    One fixed recipe serves all three. The limit of 2 on the norms is untuned.
     """
     data = nnlab.datasets.mnist()
     for hidden, inputs, limit in ((0.5, 0.2, None), (0.5, 0.2, 2.0), (0, 0, None)):

@@ -12,6 +12,7 @@ from nnlab._support.arrays import as_array, check_column_order, refuse_not_finit
 
 _BLOCK_ROWS = 4096
 _SAMPLE_STRIDE = 61
+_MOST_TERMS = 64  # outer products that wait, to be added as one matmul
 
 
 def is_stream(x: Any) -> bool:
@@ -98,7 +99,7 @@ def moments(stream: Iterable[np.ndarray], dtype: Any) -> Moments:
 
     The products within a block are in `dtype`, and the sums over blocks in float64.
     """
-    rows, origin = 0, None
+    rows, origin, terms = 0, None, []
     for block in stream:
         block_mean, products, offset = _products(block, dtype)
         if origin is None:
@@ -106,6 +107,12 @@ def moments(stream: Iterable[np.ndarray], dtype: Any) -> Moments:
             scatter = np.zeros((len(mean), len(mean)))
         shift, share = block_mean - origin - mean, len(block) / (rows + len(block))
         scatter += products
-        scatter += np.stack([shift, offset], 1) @ [rows * share * shift, -len(block) * offset]
+        terms += [(shift, rows * share * shift), (offset, -len(block) * offset)]
         rows, mean = rows + len(block), mean + share * shift
-    return Moments(rows, origin + mean, scatter)
+        if len(terms) >= _MOST_TERMS:
+            scatter, terms = scatter + _outer_sum(terms), []
+    return Moments(rows, origin + mean, scatter + _outer_sum(terms))
+
+
+def _outer_sum(pairs: list[tuple[np.ndarray, np.ndarray]]) -> Any:
+    return np.transpose([a for a, _ in pairs]) @ np.array([b for _, b in pairs]) if pairs else 0

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, TypeGuard
 
 import jax
@@ -39,11 +39,25 @@ def read(jaxpr: Jaxpr) -> dict[str, np.ndarray]:
     return {dtype: np.array(values, dtype) for dtype, values in vectors.items()}
 
 
-def run(jaxpr: Jaxpr, numbers: dict[str, jax.Array], inputs: Sequence[Any]) -> list[Any]:
+def twins(jaxpr: Jaxpr) -> tuple[int, ...]:
+    """For each open number, the position of the first equal one from the same place in the source.
+
+    An optimiser repeats its numbers for every leaf. If the leaves share them, they share kernels.
+    """
+    first: dict[Hashable, int] = {}
+    return tuple(
+        first.setdefault((place, atom.aval.dtype, np.asarray(atom.val).tobytes()), i)
+        for i, (atom, place) in enumerate(_placed(jaxpr))
+    )
+
+
+def run(
+    jaxpr: Jaxpr, numbers: dict[str, jax.Array], twins: Sequence[int], inputs: Sequence[Any]
+) -> list[Any]:
     """Evaluate `jaxpr` on its constants and arguments, with `numbers` in the place of its own."""
     vectors = {dtype: iter(jax.numpy.unstack(vector)) for dtype, vector in numbers.items()}
     values = [next(vectors[literal.aval.dtype.name]) for literal in _literals(jaxpr)]
-    return _run(jaxpr, values, *inputs)
+    return _run(jaxpr, [values[i] for i in twins], *inputs)
 
 
 def given(jaxpr: Jaxpr, numbers: dict[str, Any]) -> Iterator[float]:
@@ -68,12 +82,18 @@ def _is_number(atom: Any) -> TypeGuard[Literal]:
 
 
 def _literals(jaxpr: Jaxpr) -> Iterator[Any]:
-    """In the order in which `_run` uses them."""
+    return (atom for atom, _ in _placed(jaxpr))
+
+
+def _placed(jaxpr: Jaxpr) -> Iterator[tuple[Any, Hashable]]:
+    """The open numbers, in the order in which `_run` uses them, with their places in the source."""
     for eqn in jaxpr.eqns:
-        yield from (atom for atom in eqn.invars if is_open(atom, eqn))
+        for i, atom in enumerate(eqn.invars):
+            if is_open(atom, eqn):
+                yield atom, (eqn.primitive, i, eqn.source_info.traceback)
         for body in bodies(eqn):
-            yield from _literals(body.jaxpr)
-    yield from (atom for atom in jaxpr.outvars if is_open(atom, None))
+            yield from _placed(body.jaxpr)
+    yield from ((atom, object()) for atom in jaxpr.outvars if is_open(atom, None))
 
 
 def _run(jaxpr: Jaxpr, values: Sequence[Any], *inputs: Any) -> list[Any]:

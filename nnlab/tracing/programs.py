@@ -28,6 +28,8 @@ class Code:
     jaxpr: Jaxpr
     shapes: Any
     """Of the result, as a tree of `jax.ShapeDtypeStruct`."""
+    twins: tuple[int, ...] = ()
+    """Which of its open numbers stand for one another."""
 
 
 _codes: weakref.WeakValueDictionary[Hashable, Code] = weakref.WeakValueDictionary()
@@ -50,7 +52,7 @@ class Program:
         """Run it on arguments shaped as those that it was traced with."""
         jaxpr, inputs = self.code.jaxpr, [*self.consts, *jax.tree.leaves(args)]
         if self.numbers:
-            outputs = numbers.run(jaxpr, self.numbers, inputs)
+            outputs = numbers.run(jaxpr, self.numbers, self.code.twins, inputs)
         else:
             outputs = jax.core.eval_jaxpr(jaxpr, [], *inputs)
         return jax.tree.unflatten(jax.tree.structure(self.code.shapes), outputs)
@@ -102,8 +104,9 @@ def program_of(jaxpr: Jaxpr, consts: list[Any], shapes: Any, open_numbers: bool 
     # Constants become leading arguments, or a shared jaxpr might keep the first ones alive.
     inputs, names = [*jaxpr.constvars, *jaxpr.invars], jaxpr.debug_info.with_unknown_names()
     jaxpr = jaxpr.replace(constvars=[], invars=inputs, debug_info=names)
-    key = fingerprint(jaxpr, open_numbers), jax.tree.structure(shapes)
-    code = _codes.setdefault(key, Code(jaxpr, shapes))
+    twins = numbers.twins(jaxpr) if open_numbers else ()
+    key = fingerprint(jaxpr, open_numbers), jax.tree.structure(shapes), twins
+    code = _codes.setdefault(key, Code(jaxpr, shapes, twins))
     consts = [jax.device_put(c) if isinstance(c, np.ndarray) else c for c in consts]
     return Program(code, consts, numbers.read(jaxpr) if open_numbers else {})
 

@@ -115,3 +115,16 @@ def test_jaxs_traces_of_old_shapes_go_and_users_compilations_stay(monkeypatch, c
     with compilations() as seen:
         own(x)
     assert seen == []
+
+
+def test_leaves_share_a_number_only_while_it_is_the_same():
+    def scaled(*rates):
+        def function(leaves):
+            return [leaf * rate + 0.5 for leaf, rate in zip(leaves, rates, strict=True)]
+
+        program = programs.traced(function, [1.0, 1.0], open_numbers=True)
+        assert programs.run(program, [1.0, 1.0]) == [rate + 0.5 for rate in rates]
+        return program.code
+
+    assert scaled(2.0, 2.0).twins == (0, 1, 0, 1)
+    assert scaled(2.0, 2.0) is scaled(0.5, 0.5) is not scaled(2.0, 3.0)
