@@ -5,12 +5,14 @@ libraries are as they were on import. All else, such as any function or class of
 signature and is traced on every call.
 """
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import operator
 import sys
 import types
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -23,6 +25,7 @@ _DEEPEST = 50  # a closure may hold itself
 _namespaces: list[tuple[Mapping[str, Any], list[Any]]] = []
 _functions: list[Any] = []
 _codes: list[types.CodeType] = []
+_known_intact = contextvars.ContextVar("known_intact", default=False)
 
 
 class _UnknownError(Exception):
@@ -50,7 +53,17 @@ def signature(function: Any) -> Hashable | None:
     except _UnknownError:
         return None
     settings = repr(jax.config.values), jax.sharding.get_abstract_mesh()
-    return (own, settings) if _is_intact() else None
+    return (own, settings) if _known_intact.get() or _is_intact() else None
+
+
+@contextlib.contextmanager
+def looking_once() -> Iterator[None]:
+    """For a block that asks for several signatures: the libraries are looked over at its start."""
+    token = _known_intact.set(_is_intact())
+    try:
+        yield
+    finally:
+        _known_intact.reset(token)
 
 
 def _is_sealed(module: Any) -> bool:
