@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nnlab.io.refusals import option, some
-from nnlab.io.spelling import TRUTHS, amount, is_date, is_gap, is_number
+from nnlab.io.spelling import TRUTHS, amount, folded, is_date, is_gap, is_number
 
 SAMPLE = 200  # rows from which the layout is judged
 
@@ -60,8 +60,8 @@ def find(path: Path, top: list[Row], header: int | None, expected: Collection[st
     if not top:
         raise ValueError(f"{path} has no rows")
     rows = [Row(line, [cell.strip() for cell in cells]) for line, cells in top]
-    if header is None and (wanted := {name.casefold() for name in expected}):
-        named = (r.line for r in rows if wanted <= set(map(str.casefold, _unhashed(r.cells))))
+    if header is None and (wanted := {folded(name) for name in expected}):
+        named = (r.line for r in rows if wanted <= set(map(folded, _unhashed(r.cells))))
         header = next(named, None)
     below = [row for row in rows if row.line > (header or 0)] or rows
     body = _Body([row for row in below if not row.cells[0].startswith("# ")] or below)

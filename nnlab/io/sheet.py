@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nnlab.io.refusals import some
+from nnlab.io.spelling import folded
 
 Column: TypeAlias = str | int  # a name, or a position from 0; negative ones count from the end
 
@@ -58,7 +59,7 @@ class Sheet:
 
     def named(self, name: str) -> list[int]:
         """The columns of this name, or else those whose name differs only in case."""
-        found = self._by_name.get(name.strip().casefold(), []) if name.strip() else []
+        found = self._by_name.get(folded(name.strip()), []) if name.strip() else []
         return [j for j in found if self.names and self.names[j] == name.strip()] or found
 
     def position(self, column: Column) -> int | None:
@@ -81,7 +82,7 @@ class Sheet:
     def _by_name(self) -> dict[str, list[int]]:
         positions = collections.defaultdict(list)
         for j, name in enumerate(self.names or ()):
-            positions[name.casefold()].append(j)
+            positions[folded(name)].append(j)
         return positions
 
 

@@ -1,6 +1,7 @@
 """How people write a number, a gap, a truth value or a date in one cell."""
 
 import re
+import unicodedata
 from typing import NamedTuple
 
 GAPS = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null"})  # in lower case
@@ -74,6 +75,11 @@ def is_gap(cell: str) -> bool:
 
 def is_date(cell: str) -> bool:
     return _DATE.fullmatch(cell) is not None
+
+
+def folded(text: str) -> str:
+    """The same for texts that differ only in letter case, or in how Unicode spells a letter."""
+    return unicodedata.normalize("NFKC", text).casefold()
 
 
 def plain_label(label: str) -> str:

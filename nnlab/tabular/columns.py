@@ -12,7 +12,7 @@ from nnlab.io import kinds
 from nnlab.io.cells import Cells, stray_words
 from nnlab.io.refusals import option, some
 from nnlab.io.sheet import Sheet
-from nnlab.io.spelling import CURRENCIES, is_date, is_number, plain_label
+from nnlab.io.spelling import CURRENCIES, folded, is_date, is_number, plain_label
 
 MAX_CATEGORIES = 1000
 
@@ -147,11 +147,11 @@ def cells_from(codings: Sequence[Coding], numbers: np.ndarray, indicators: np.nd
 
 def _key(label: str) -> str:
     """Male and male are one category, and so are 2 and 2.0. A and a are two."""
-    return plain_label(label) if is_number(label) else label.casefold() if label[2:] else label
+    return plain_label(label) if is_number(label) else folded(label) if label[2:] else label
 
 
 def _loose(label: str) -> str:
-    return _ALIASES.get(label.lower(), plain_label(label).casefold())
+    return _ALIASES.get(label.lower(), folded(plain_label(label)))
 
 
 def _categories(cells: Cells, rows: np.ndarray) -> list[str]:

@@ -9,7 +9,7 @@ from nnlab.io import kinds
 from nnlab.io.cells import Cells, stray_words
 from nnlab.io.refusals import option, some
 from nnlab.io.sheet import Sheet
-from nnlab.io.spelling import amount, plain_label
+from nnlab.io.spelling import amount, folded, plain_label
 
 Task: TypeAlias = Literal["classification", "regression"]
 
@@ -33,10 +33,10 @@ def choose_task(
         return asked, "as asked"
     if stray.any():
         counts, spelt = cells.counts(rows), dict[str, str]()
-        if twins := [(spelt[k], s) for s in counts if spelt.setdefault(k := s.casefold(), s) != s]:
+        if twins := [(spelt[k], s) for s in counts if spelt.setdefault(k := folded(s), s) != s]:
             sheet.problems.append(
-                f"the labels {twins[0][0]!r} and {twins[0][1]!r} differ only in case; make them "
-                f"agree, or keep them apart with {_AS_CLASSES}"
+                f"the labels {twins[0][0]!r} and {twins[0][1]!r} differ only in case or in "
+                f"their accents' coding; make them agree, or keep them apart with {_AS_CLASSES}"
             )
         if len(counts) > max(_FEW, rows.sum() / 3):
             sheet.problems.append(

@@ -271,3 +271,13 @@ def test_files_joined_end_to_end_lose_only_the_second_header(prepare):
     problem = prepare(part * 2)
     assert (problem.schema.labels, len(problem.train[0]) + len(problem.test[0])) == (["u", "v"], 40)
     assert problem.notes == ["the header again, and passed over: line 22"]
+
+
+def test_a_letter_is_the_same_however_unicode_spells_it(prepare, inputs):
+    towns = ["Zürich", "Bern", "Zu\u0308rich", "Ｂｅｒｎ"] * 15
+    problem = prepare(columns={"café": towns})
+    assert len(problem.schema.codings[1].categories) == 2
+    (first, second), notes = inputs(problem, "cafe\u0301,x\nZu\u0308rich,0\nZÜRICH,0\n")
+    assert (first, notes) == (second, "")
+    with pytest.raises(ValueError, match="accents' coding"):
+        prepare(columns={"y": towns})
