@@ -27,7 +27,9 @@ def number(name: str, value: Any, low: float = 0.0, below: float = math.inf) -> 
     """A finite number in [low, below)."""
     value = _scalar(value)
     if not isinstance(value, int | float) or not (math.isfinite(value) and low <= value < below):
-        raise ValueError(f"{name} must be a finite number in [{low:g}, {below:g}), got {value!r}")
+        raise ValueError(
+            f"{name} must be a finite number in [{low:.10g}, {below:.10g}), got {value!r}"
+        )
     return float(value)
 
 

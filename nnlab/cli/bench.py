@@ -33,6 +33,11 @@ def _read(path: str) -> Any:
         raise ValueError(f"{path} is not JSON; save a run with nnlab bench --json") from error
 
 
+def _write(path: str, results: dict[str, Any]) -> None:
+    with files.atomic(path) as file:
+        file.write(json.dumps(results, indent=1).encode())
+
+
 def run(args: argparse.Namespace) -> int:
     if args.action == "compare":
         results = bench.compare(*map(_read, args.files))
@@ -42,9 +47,9 @@ def run(args: argparse.Namespace) -> int:
             nnlab.plot.check_format(args.plot)
         results = bench.run(args.quick, progress=sys.stderr.isatty())
         if args.record:
+            _write(args.record, results)  # in case the check does not end
             results["check"] = check.summary(check_library())
-            with files.atomic(args.record) as file:
-                file.write(json.dumps(results, indent=1).encode())
+            _write(args.record, results)
     print(json.dumps(results) if args.json else bench.table(results))
     verdict = results.get("check", {}).get("verdict")
     if verdict and not args.json:

@@ -13,7 +13,7 @@ from jax.lax import logistic
 from jax.typing import DTypeLike
 
 from nnlab._support import arguments
-from nnlab._support.arrays import Params, Shape
+from nnlab._support.arrays import Params, Shape, cast
 from nnlab.layers.embedding import sequence_shape
 from nnlab.layers.initializers import Affine
 from nnlab.layers.products import summed_outer
@@ -145,13 +145,16 @@ class LSTM(_Recurrent):
                 by_h * squashed * o * (1 - o),
             ]
             d = jnp.concatenate(by_gates, -1)
-            sums = jax.tree.map(jnp.add, later[2], {"w": seen.T @ d} | self.bias_grad(d))
+            grads = {"w": seen.astype(wide).T @ d.astype(wide)} | self.bias_grad(d.astype(wide))
+            sums = jax.tree.map(jnp.add, later[2], grads)
             return (d @ params["u"].T, f * by_c, sums), d @ params["w"].T
 
         (last, deltas), features = self._deltas(delta), len(params["w"])
-        zeros = jnp.zeros((features + self.size, 4 * self.size), delta.dtype)
+        wide = max(delta.dtype, jnp.dtype("float32"), key=lambda dtype: dtype.itemsize)
+        zeros = jnp.zeros((features + self.size, 4 * self.size), wide)  # a 16-bit sum would stall
         start = last, jnp.zeros_like(last), {"w": zeros} | self.bias_grad(zeros)
         (_, _, sums), by_x = jax.lax.scan(retreat, start, (cache, deltas), reverse=True)
+        sums = cast(sums, delta.dtype)
         return sums | {"w": sums["w"][:features], "u": sums["w"][features:]}, by_x.swapaxes(0, 1)
 
 

@@ -72,10 +72,11 @@ def _products(block: np.ndarray, dtype: Any) -> tuple[np.ndarray, np.ndarray, np
     """The block's mean, DᵀD for its deviations D from some point, and the mean of D.
 
     Where each column's mean is within twice its spread, 0 is such a point at a cost of two bits.
+    Float64, which has to settle the rank, has none to spare.
     """
     sample = block[::_SAMPLE_STRIDE]
     if (
-        block.dtype == dtype
+        block.dtype == dtype == np.float32
         and len(sample) > 30
         and (abs(sample.mean(0)) <= 2 * sample.std(0)).all()
     ):
@@ -92,6 +93,8 @@ class Moments:
     rows: int
     mean: np.ndarray
     scatter: np.ndarray
+    offset: float
+    """The largest ‖mean‖² that a block's products still held. It adds to their rounding."""
 
 
 def moments(stream: Iterable[np.ndarray], dtype: Any) -> Moments:
@@ -99,7 +102,7 @@ def moments(stream: Iterable[np.ndarray], dtype: Any) -> Moments:
 
     The products within a block are in `dtype`, and the sums over blocks in float64.
     """
-    rows, origin, terms = 0, None, []
+    rows, origin, terms, largest = 0, None, [], 0.0
     for block in stream:
         block_mean, products, offset = _products(block, dtype)
         if origin is None:
@@ -109,9 +112,10 @@ def moments(stream: Iterable[np.ndarray], dtype: Any) -> Moments:
         scatter += products
         terms += [(shift, rows * share * shift), (offset, -len(block) * offset)]
         rows, mean = rows + len(block), mean + share * shift
+        largest = max(largest, offset @ offset)
         if len(terms) >= _MOST_TERMS:
             scatter, terms = scatter + _outer_sum(terms), []
-    return Moments(rows, origin + mean, scatter + _outer_sum(terms))
+    return Moments(rows, origin + mean, scatter + _outer_sum(terms), largest)
 
 
 def _outer_sum(pairs: list[tuple[np.ndarray, np.ndarray]]) -> Any:

@@ -169,7 +169,7 @@ def _decompose(x: Any, k: int | float) -> tuple[_Spectrum, int]:
         quick = moments.moments(stream, np.float32)
         if 1e-20 < quick.scatter.trace() < np.inf:
             spectrum, count = _settled(_by_eigh(quick), k, eps)
-            if _is_resolved(spectrum, count, k, _FLOAT32_REACH):
+            if _is_resolved(spectrum, count, k, _FLOAT32_REACH, quick.offset):
                 return spectrum, count
         stream = moments.blocks(x)
     exact = moments.moments(stream, np.float64)
@@ -181,10 +181,12 @@ def _decompose(x: Any, k: int | float) -> tuple[_Spectrum, int]:
     return _settled(_by_scaled_factor(exact), k, eps)
 
 
-def _is_resolved(spectrum: _Spectrum, count: int, k: int | float, reach: float) -> bool:
+def _is_resolved(
+    spectrum: _Spectrum, count: int, k: int | float, reach: float, offset: float = 0.0
+) -> bool:
     """To keep all of the variance is to know about every direction, the empty ones too."""
     last = -1 if isinstance(k, float) and k == 1 else count - 1
-    return bool(spectrum.variances[last] > reach * spectrum.variances[0])
+    return bool(spectrum.variances[last] > reach * (spectrum.variances[0] + offset))
 
 
 def _by_svd(x: np.ndarray) -> _Spectrum:

@@ -1,6 +1,7 @@
 """The precision of matmuls and convolutions."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeAlias
 
@@ -74,18 +75,20 @@ def _in_tensorfloat32(eqn: JaxprEqn, a: jax.Array, b: jax.Array) -> jax.Array:
 
     A convolution has no presets, and other devices refuse this one.
     """
-
-    def asking(precision: Any) -> Callable[..., jax.Array]:
-        return lambda a, b: eqn.primitive.bind(a, b, **eqn.params | {"precision": precision})
-
-    high = asking((jax.lax.Precision.HIGH,) * 2)
     result: Any = eqn.outvars[0].aval
     is_plain = a.dtype == b.dtype == result.dtype == jnp.float32
     is_too_old = jax.default_backend() == "gpu" and not has_tensorfloat32()
+    params = eqn.params | {"precision": (jax.lax.Precision.HIGH,) * 2}
     if eqn.primitive is not primitives.dot_general_p or not is_plain or is_too_old:
-        return high(a, b)
-    preset = asking(jax.lax.DotAlgorithmPreset.TF32_TF32_F32)
-    return jax.lax.platform_dependent(a, b, cuda=preset, default=high)
+        return eqn.primitive.bind(a, b, **params)
+    return _with_preset_on_cuda(a, b, tuple(params.items()))
+
+
+@functools.partial(jax.jit, static_argnums=2)  # or each eager call would compile the choice anew
+def _with_preset_on_cuda(a: jax.Array, b: jax.Array, params: Any) -> jax.Array:
+    as_given = functools.partial(primitives.dot_general_p.bind, **dict(params))
+    preset = functools.partial(as_given, precision=jax.lax.DotAlgorithmPreset.TF32_TF32_F32)
+    return jax.lax.platform_dependent(a, b, cuda=preset, default=as_given)
 
 
 def _in_bfloat16(eqn: JaxprEqn, a: jax.Array, b: jax.Array) -> jax.Array:

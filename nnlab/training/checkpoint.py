@@ -34,7 +34,9 @@ class Checkpoint:
         `load` opens a single network's file as a model.
         """
         plan, identity, position = now.job.plan, self._identity, now.run.position
-        is_new = position != self.position or stopped_by not in (None, self.stopped_by)
+        if position < self.position:  # a second Ctrl-C left only an older state
+            return
+        is_new = position > self.position or stopped_by not in (None, self.stopped_by)
         if is_new and writes_for(plan.mesh) and not now.run.diverged.all():
             own = {"window": plan.window, "stopped_by": stopped_by}
             header = {"checkpoint": identity.header | own}

@@ -21,7 +21,7 @@ from nnlab.training.data import Feed
 from nnlab.training.loop import Position, Run, Standing, Status
 
 _CALL_SECONDS = 0.5  # which is how long Ctrl-C waits
-_COPY_SHARE = 0.02  # of the time, at most, goes into the host's copies
+_COPY_SHARE = 0.05  # of the time, at most, goes into the host's copies
 
 
 class Driver:

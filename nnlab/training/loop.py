@@ -317,6 +317,8 @@ def _closed(job: Job, run: Run, before: Run) -> tuple[Run, Metrics]:
         run = dataclasses.replace(run, best=best, status=status)
     run = _if_sound(job, dataclasses.replace(run, epoch=run.epoch + 1), before)
     batch, means = jax.tree.map(jnp.zeros_like, (run.batch, run.means))
+    if not job.plan.stacked:
+        batch = jnp.where(run.epoch > before.epoch, batch, before.batch)
     metrics = {k: jnp.where(run.epoch > before.epoch, v, jnp.nan) for k, v in metrics.items()}
     return dataclasses.replace(run, batch=batch, means=means), metrics
 

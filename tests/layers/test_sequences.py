@@ -138,3 +138,11 @@ def test_a_decoder_takes_the_lengths_that_its_encoder_gives():
     net = nnlab.Network(objective.net.layers, (5, 4), code="rnn1")
     rebuilt = jax.jit(lambda: nnlab.decode(net, params, nnlab.encode(net, params, x[:, :2])))()
     assert_close(rebuilt, np.asarray(net.apply(params, x))[:, :2], 1e-5)
+
+
+@pytest.mark.parametrize("kind", [nnlab.RNN, nnlab.LSTM, nnlab.GRU])
+def test_a_long_sum_over_time_does_not_stall_in_bfloat16(kind):
+    objective, params, x, y = problem([kind(4, return_sequences=True)], (1000, 2), rows=2)
+    gradient = jax.jit(lambda params: objective.value_and_grad(params, x, y)[1])
+    narrow = jax.tree.map(lambda leaf: np.asarray(leaf).astype(jax.numpy.bfloat16), params)
+    assert_close(gradient(narrow), gradient(params), 0.03)

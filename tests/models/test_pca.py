@@ -191,3 +191,9 @@ def test_blocks_with_a_small_mean_lose_nothing_by_not_being_centred(drift, monke
     model = nnlab.pca(x, 5)
     np.testing.assert_allclose(model.variances, exact[:5], rtol=1e-5)
     np.testing.assert_allclose(model.mean, x.mean(0, dtype=float), rtol=1e-6)
+
+
+def test_one_hot_columns_keep_their_rank():
+    hot = np.eye(3)[np.random.default_rng(0).integers(3, size=(8192, 2))].reshape(-1, 6)
+    for dtype in (np.float32, np.float64):
+        assert len(nnlab.pca(0.1 * hot.astype(dtype), 1.0).variances) == 4

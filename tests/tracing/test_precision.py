@@ -49,7 +49,7 @@ def test_every_product_of_a_step(model, method, precision):
         state = nnlab.init_state(params, SGD)
         on_a_gpu = products(step, state, platforms=["cuda"])
         lines = on_a_gpu + products(step, state, platforms=["tpu"])
-    assert len(lines) >= 14
+    assert len(lines) >= 10  # equal ones may share a function
     assert any("convolution" in line for line in lines) == (model is IMAGES)
     for line in lines:
         if precision == "bfloat16":
@@ -141,3 +141,13 @@ def test_bfloat16_rounds_operands_but_keeps_weights_and_sums():
     )
     assert result.history["loss"].tolist() == [300**2 / 2]
     np.testing.assert_allclose(result.params["dense1"]["w"], 1 - 3e-4, rtol=1e-6)
+
+
+def test_an_eager_step_in_tensorfloat32_compiles_once(compilations):
+    objective, params, x, y = problem([nnlab.Dense(3)])
+    for _ in range(2):
+        with compilations() as seen:
+            nnlab.step(
+                objective, SGD, nnlab.init_state(params, SGD), x, y, precision="tensorfloat32"
+            )
+    assert seen == []

@@ -71,6 +71,32 @@ def test_divergence_goes_back_to_the_last_sound_state(device, seconds):
     assert np.isfinite(result.state.params["dense1"]["w"]).all()
 
 
+@pytest.mark.parametrize("share", [1e9, 1e-9])
+def test_divergence_in_an_epochs_last_scan_keeps_its_windows(device, share, monkeypatch):
+    monkeypatch.setattr(driver, "_COPY_SHARE", share)
+    with pytest.raises(nnlab.DivergedError) as caught:
+        train(optimizer=optax.sgd(lambda step: jnp.where(step < 23, 0.1, jnp.nan), momentum=0.9))
+    assert caught.value.result.state.step == (22 if device.least == 2 else 12)
+
+
+def test_a_second_ctrl_c_leaves_a_newer_checkpoint_alone(device, monkeypatch, tmp_path):
+    run_epochs, calls = loop.run_epochs, itertools.count()
+
+    def interrupted(*args):
+        result = run_epochs(*args)
+        if next(calls) >= 3:
+            raise KeyboardInterrupt
+        return result
+
+    whole = train(3)
+    monkeypatch.setattr(driver, "_COPY_SHARE", 1e-9)
+    monkeypatch.setattr(loop, "run_epochs", interrupted)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        train(checkpoint=tmp_path / "run")
+    assert caught.value.result.epochs == 0
+    assert_same_bits(nnlab.load(tmp_path / "run")[1], whole.params)
+
+
 def test_ctrl_c_after_a_call_has_used_up_the_state(device, monkeypatch):
     whole, run_epochs, calls = train(3, every_step=True), loop.run_epochs, itertools.count()
 
