@@ -161,7 +161,7 @@ def _compiling(objective: nnlab.Objective, params: Any, settings: dict[str, Any]
     short: dict[str, Any] = settings | {"epochs": 1}
 
     def one_epoch() -> None:
-        with contextlib.suppress(Exception):  # the real run meets it again
+        with contextlib.suppress(BaseException):  # the real run meets it again
             if len(settings["data"][0]) * objective.net.size < _SHORT_EPOCH:
                 nnlab.fit(objective, params, **short)
 
@@ -185,22 +185,24 @@ def _train(
     if args.plot and not held_out:  # only drawn: with no patience it decides nothing
         settings["validation"] = problem.test
     start, progress = time.perf_counter(), sys.stderr.isatty() and not args.json
-    with _compiling(objective, params, settings):
-        report = nnlab.cross_check(objective, params, x, y, settings["key"])
-        say(report)
-    if report.verdict == "fail":
-        raise ValueError(f"the cross-check failed, so nothing was trained. {report.reason}")
     try:
+        with _compiling(objective, params, settings):
+            report = nnlab.cross_check(objective, params, x, y, settings["key"])
+            say(report)
+        if report.verdict == "fail":
+            raise ValueError(f"the cross-check failed, so nothing was trained. {report.reason}")
         result = nnlab.fit(objective, params, progress=progress, **settings)
     except nnlab.DivergedError as error:  # whose own advice is for Python
         raise ValueError("training diverged; lower --learning-rate") from error
     except KeyboardInterrupt as interrupt:
-        if not args.out or not (so_far := getattr(interrupt, "result", None)):
+        if not args.out:
             raise
-        path = files.unused(args.out, "interrupted")
+        path, so_far = files.unused(args.out, "interrupted"), getattr(interrupt, "result", None)
         with interrupts_held():
-            _model(problem, objective.net, so_far.params).save(path)
-        steps = f"{so_far.epochs} epochs ({int(so_far.state.step):,} steps)"
+            _model(problem, objective.net, so_far.params if so_far else params).save(path)
+        steps = (
+            f"{so_far.epochs} epochs ({int(so_far.state.step):,} steps)" if so_far else "0 steps"
+        )
         raise KeyboardInterrupt(f"after {steps}; the model so far is in {path}") from None
     kept = result.best_epoch if held_out and result.best_epoch is not None else result.epochs - 1
     seconds, loss = time.perf_counter() - start, result.history["loss"][kept]
