@@ -30,13 +30,15 @@ def run(
 
     The default cases grow with the device's speed. With `quick`, they are fewer and smaller.
     """
-    from tqdm.auto import tqdm  # in a notebook this loads widgets, so only on demand
-
     budget = 0.05 if quick else 0.25
     ceilings, rows = timing.ceilings(budget), []
     if cases is None:
         cases = default_cases(ceilings["flops_per_second"]["float32"], quick)
-    for case in tqdm(list(cases), disable=not progress, unit="case", leave=False):
+    if progress:
+        from tqdm.auto import tqdm  # in a notebook this loads widgets, so only on demand
+
+        cases = tqdm(list(cases), unit="case", leave=False)
+    for case in cases:
         flops, moved = case.cost()
         row = dataclasses.asdict(case) | {"status": None, "flops": flops, "bytes": moved}
         row |= dict.fromkeys(_MEASURES)

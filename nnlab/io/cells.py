@@ -1,7 +1,9 @@
 """One column of a table, with its numbers, its gaps and its words told apart."""
 
+import concurrent.futures
 import dataclasses
 import functools
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -75,8 +77,12 @@ def side_by_side(columns: Sequence[np.ndarray], rows: Any = slice(None)) -> np.n
     """Some rows of the columns as one row-major array, in blocks that stay in the cache."""
     chosen = np.arange(len(columns[0]))[rows]
     result = np.empty((len(chosen), len(columns)), np.result_type(*{c.dtype for c in columns}))
-    for start in range(0, len(chosen), 4096):
+
+    def fill(start: int) -> None:
         block = slice(start, start + 4096)
         index = block if isinstance(rows, slice) else chosen[block]
         result[block] = np.array([column[index] for column in columns]).T
+
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(fill, range(0, len(chosen), 4096)))
     return result

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, jaxprs_in_params, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params, primitives
 
 from nnlab._support import devices
 from nnlab.tracing.jaxprs import equations
@@ -12,6 +12,9 @@ from nnlab.tracing.jaxprs import equations
 # Optimising an operation takes about as long as it saves on this many elements.
 _BREAK_EVEN = 1 << 18
 _LONG, _REPEATS = 1000, 40  # operations in a program, and of each kind
+_SMALL = 1 << 16  # elements, which take less time than waking another thread
+_ONE_THREAD_A_KERNEL: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+_WIDE_VECTORS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}  # where the processor has them
 _OLDER_EMITTERS = {"xla_cpu_use_fusion_emitters": False}
 
 
@@ -24,7 +27,8 @@ def options_for(jaxpr: Jaxpr, uses: float) -> dict[str, Any]:
         return {}
     size = sum(1 for _ in equations(jaxpr))
     if uses * _elements(jaxpr) > _BREAK_EVEN * size:
-        return {"xla_cpu_prefer_vector_width": 512}  # where the processor has it
+        is_small = max(map(_written, equations(jaxpr)), default=0) <= _SMALL
+        return _WIDE_VECTORS | (_ONE_THREAD_A_KERNEL if is_small else {})
     # jax 0.10's older emitters are the quicker, until there are many equal kernels to share.
     is_older = jax.__version_info__ < (0, 11) and size < _LONG
     return {"xla_backend_optimization_level": 0} | (_OLDER_EMITTERS if is_older else {})
@@ -46,5 +50,9 @@ def _elements(jaxpr: Jaxpr) -> float:
             return math.inf
         rounds = eqn.params["length"] if eqn.primitive is primitives.scan_p else 1
         total += max(1, rounds) * sum(map(_elements, jaxprs_in_params(eqn.params)))
-        total += sum(math.prod(getattr(var.aval, "shape", ())) for var in eqn.outvars)
+        total += _written(eqn)
     return total
+
+
+def _written(eqn: JaxprEqn) -> int:
+    return sum(math.prod(getattr(var.aval, "shape", ())) for var in eqn.outvars)
