@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from nnlab._support.arrays import is_traced
+
 _AXIS = "split"
 
 
@@ -83,7 +85,7 @@ def for_float64(tree: Any) -> Any:
         return tree
 
     def moved(leaf: Any) -> Any:
-        is_placed = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+        is_placed = isinstance(leaf, jax.Array) and not is_traced(leaf)
         return jax.device_put(leaf, device) if is_placed else leaf
 
     return jax.tree.map(moved, tree)

@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import jax
-import pooch
 
 _MOST_BYTES = 50 << 20
 _ENTRIES, _SUMS = "*-cache", "checksums.json"
@@ -37,6 +36,8 @@ def on_disk() -> Iterator[None]:
 
 def _opened() -> Path | None:
     """The folder, with only sound entries. They are code, so no one else may have a way in."""
+    import pooch  # which loads an HTTP client, so only on demand
+
     place = os.environ.get("NNLAB_CACHE") or pooch.os_cache("nnlab")
     if str(place).lower() == "off" or jax.config.values["jax_compilation_cache_dir"]:
         return None

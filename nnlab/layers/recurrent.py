@@ -130,6 +130,7 @@ class LSTM(_Recurrent):
             return (h, c), (h, (seen, i, f, g, o, before))
 
         zeros = jnp.zeros((len(x), self.size), jnp.result_type(x, both))
+        # The last h comes from the carry, so that the others need not be stored.
         (last, _), (h, inner) = jax.lax.scan(advance, (zeros, zeros), x.swapaxes(0, 1))
         return h.swapaxes(0, 1) if self.return_sequences else last, inner
 

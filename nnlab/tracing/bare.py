@@ -16,7 +16,7 @@ from nnlab.tracing.jaxprs import WITH_RULE, as_call, bind, equations, rewritten
 from nnlab.tracing.sites import Site, own_line
 
 _USES = 8  # a check calls a function about so many times for each of its arguments
-_FEW = 6
+_FEW = 6  # calls that a long, repetitive program gets before it is compiled
 _JAXS_OWN = {
     value
     for module in (primitives, jax.lax, jax.lax.linalg)
