@@ -16,7 +16,7 @@ from bs4 import UnicodeDammit
 from nnlab.io.layout import SAMPLE, Layout, Row, typical, used
 from nnlab.io.rows import gathered, layout_of, sheet_of, without_empty
 from nnlab.io.sheet import Sheet
-from nnlab.io.spelling import is_number
+from nnlab.io.spelling import folded, is_number
 
 MAX_LINE = 1 << 22  # characters
 
@@ -93,9 +93,7 @@ def _rows(path: Path, data: bytes, separator: str) -> Iterator[Row]:
 
 def _separator(head: list[str], decimal: str | None, expected: Collection[str]) -> str:
     """The one that gives rows of one length, and leaves the most numbers whole."""
-    if len(expected) == 1 and {line.strip().casefold() for line in head} & {
-        name.casefold() for name in expected
-    }:
+    if len(expected) == 1 and {*map(folded, expected)} & {folded(line.strip()) for line in head}:
         return "\t"
     head = head[-max(3, 50_000 // len(head[-1])) :] if head else []
     commas_are_decimal = decimal == "," and not re.search(r'"[^"\n]*\d,\d', "".join(head))

@@ -281,3 +281,11 @@ def test_a_letter_is_the_same_however_unicode_spells_it(prepare, inputs):
     assert (first, notes) == (second, "")
     with pytest.raises(ValueError, match="accents' coding"):
         prepare(columns={"y": towns})
+
+
+@pytest.mark.parametrize("header", ["café", "CAFÉ", "cafe\u0301", "ｃａｆé"])
+def test_a_lone_column_keeps_its_spaces_however_its_name_is_spelt(header, prepare, inputs):
+    problem = prepare("café,y\n" + "flat white,0\nlong black,1\n" * 20)
+    rows, notes = inputs(problem, f"{header}\nflat white\nlong black\nlong black\n")
+    assert rows[0] != rows[1] == rows[2]
+    assert notes == ""
