@@ -53,7 +53,7 @@ def scaling(results: dict[str, Any], fig: Figure | None = None) -> Figure:
             ax.plot(*np.transpose(points), label=work, **style)
         sizes = sorted({row[sweep] for row in rows})
         ticks = sizes[:: -(-len(sizes) // 5)]
-        ax.set_xticks(ticks, list(map(str, ticks)))
+        ax.set_xticks(ticks, list(map(str, ticks)), rotation=45)
         ax.set_xticks([], minor=True)
         ax.legend()
     return fig
