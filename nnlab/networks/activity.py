@@ -6,6 +6,7 @@ A term that is `of_batch_mean` has the batch's mean ā in the place of each aᵢ
 """
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,7 +17,8 @@ from nnlab._support import arguments
 from nnlab.layers.activations import Linear, Tanh
 from nnlab.layers.initializers import Affine
 from nnlab.layers.noise import Sample
-from nnlab.networks.examples import by_example, weighted, weights_for
+from nnlab.networks.examples import Examples, by_example, weighted
+from nnlab.networks.layout import Slot
 from nnlab.networks.network import Network
 from nnlab.networks.penalties import Penalty
 
@@ -73,24 +75,40 @@ class GaussianKL(Penalty):
         return jnp.concatenate([mean, 0.5 * jnp.expm1(v)], -1)
 
 
+def weights_at(net: Network, path: str, batch: Examples) -> jax.Array | None:
+    """The weights of a term at `path`: by position only if the layer's are the output's.
+
+    Otherwise an example takes its largest. An axis of the same length is not enough.
+    """
+    if batch.weights is None or batch.weights.ndim == 1:
+        return batch.weights
+    own, *later = list(net.laid_out(batch.x.shape[1:]).below())[net.names.index(path) :]
+    is_along = all(slot.out_shape[:1] == batch.weights.shape[1:] for slot in (own, *later))
+    if is_along and len(own.out_shape) > 1 and not any(map(_merges_positions, later)):
+        return batch.weights
+    return batch.weights.max(1)
+
+
+def _merges_positions(slot: Slot) -> bool:
+    is_same_size = math.prod(slot.in_shape) == math.prod(slot.out_shape)
+    return len(slot.out_shape) == 1 and not slot.children and (bool(slot.used) or not is_same_size)
+
+
 def values(term: Penalty, output: jax.Array, weights: jax.Array | None) -> jax.Array:
     """Each example's weighted share of the term, (N,)."""
-    seen, weights = _seen(term, output, weights)
-    return by_example(weighted(term.costs(seen), weights))
+    return by_example(weighted(term.costs(_seen(term, output, weights)), weights))
 
 
 def delta(term: Penalty, output: jax.Array, weights: jax.Array | None) -> jax.Array:
     """What the term adds to the layer's δ."""
-    seen, weights = _seen(term, output, weights)
-    return weighted(term.grad(seen), weights)
+    return weighted(term.grad(_seen(term, output, weights)), weights)
 
 
-def _seen(term: Penalty, output: jax.Array, weights: Any) -> tuple[jax.Array, jax.Array | None]:
-    weights = weights_for(output.shape[:-1], weights)
+def _seen(term: Penalty, output: jax.Array, weights: Any) -> jax.Array:
     if not term.of_batch_mean:
-        return output, weights
+        return output
     total, count = (weighted(a, weights).sum(0, keepdims=True) for a in (output, 0 * output + 1))
-    return jnp.broadcast_to(total / jnp.where(count == 0, 1, count), output.shape), weights
+    return jnp.broadcast_to(total / jnp.where(count == 0, 1, count), output.shape)
 
 
 def named(activity: Mapping[str, Any]) -> Iterator[tuple[str, str, Penalty]]:

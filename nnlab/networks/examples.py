@@ -10,7 +10,6 @@ from jax.typing import DTypeLike
 
 from nnlab._support.arrays import (
     AnyArray,
-    Shape,
     as_array,
     as_floats,
     first_where,
@@ -45,13 +44,6 @@ def weighted(values: jax.Array, weights: jax.Array | None) -> jax.Array:
         return values
     spread = weights.reshape(weights.shape + (1,) * (values.ndim - weights.ndim))
     return spread.astype(values.dtype) * jnp.where((spread == 0) & ~jnp.isfinite(values), 0, values)
-
-
-def weights_for(shape: Shape, weights: jax.Array | None) -> jax.Array | None:
-    """For values of `shape` that may have no positions. An example then takes its largest."""
-    if weights is None or weights.ndim == 1 or shape[:2] == weights.shape:
-        return weights
-    return weights.max(1)
 
 
 def by_position(function: Callable[..., Any], scores: jax.Array, batch: Examples) -> Any:

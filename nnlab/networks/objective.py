@@ -200,14 +200,21 @@ class Objective:
     def terms(self, visits: Visits, batch: Examples) -> dict[str, jax.Array]:
         """The parts of each example's w e, (N,): the loss, and each activity term, by name."""
         return {"data_loss": self.losses(visits[""].output, batch)} | {
-            name: activity.values(term, visits[path].output, batch.weights)
+            name: activity.values(
+                term, visits[path].output, activity.weights_at(self.net, path, batch)
+            )
             for name, path, term in activity.named(self.activity)
         }
 
     def sources(self, visits: Visits, batch: Examples) -> Sources:
         """The δ that those parts put in, by hand: the loss's at the output, "", and the terms'."""
         return [("", self.loss_delta(visits[""].output, batch))] + [
-            (path, activity.delta(term, visits[path].output, batch.weights))
+            (
+                path,
+                activity.delta(
+                    term, visits[path].output, activity.weights_at(self.net, path, batch)
+                ),
+            )
             for _, path, term in activity.named(self.activity)
         ]
 

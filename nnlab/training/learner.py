@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from nnlab._support import arguments
 from nnlab._support.arrays import dtype_of
 from nnlab.gradcheck.report import Report
-from nnlab.networks.examples import batch_mean, weighted, weights_for
+from nnlab.networks.examples import batch_mean, weighted
 from nnlab.networks.objective import METHODS, Key, Method
 from nnlab.networks.trace import Trace
 from nnlab.tracing.precision import PRECISIONS, Precision, at_precision
@@ -204,7 +204,8 @@ def averaged(name: str, values: jax.Array, weights: jax.Array | None) -> Metrics
     """A metric of each example or position as means, from which `settled` makes Σ w v / Σ w."""
     if weights is None or not values.ndim:
         return {name: values.mean()}
-    weights = weights_for(values.shape, weights)
+    if weights.ndim > 1 and values.shape[:2] != weights.shape:  # it has no positions
+        weights = weights.max(1)
     parts = {name: values, name + OVER: jnp.ones_like(values)}
     return {k: batch_mean(weighted(part, weights)) for k, part in parts.items()}
 

@@ -178,3 +178,25 @@ def test_a_term_of_the_batchs_mean_is_evaluated_over_all_the_rows():
     mean = (1 / (1 + np.exp(-x))).mean()
     found = nnlab.evaluate(objective, params, (np.sort(x, 0), y))["sigmoid1.klsparsity"]
     assert found == pytest.approx(0.2 * np.log(0.2 / mean) + 0.8 * np.log(0.8 / (1 - mean)), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("head", "is_by_position"),
+    [
+        ([nnlab.Flatten(), nnlab.Dense(4)], False),
+        ([nnlab.Dense(1), nnlab.Flatten(), nnlab.Dense(4)], False),
+        ([nnlab.GlobalAvgPool()], False),
+        ([nnlab.RNN(4)], False),
+        ([nnlab.Dense(1)], True),
+        ([nnlab.Sequential([nnlab.Dense(1), nnlab.Flatten()]), nnlab.Tanh()], True),
+    ],
+)
+def test_a_mask_reaches_a_term_only_along_the_outputs_own_positions(head, is_by_position, key):
+    net = nnlab.Network([nnlab.Linear(), *head], input_shape=(4, 4))
+    objective = nnlab.Objective(net, nnlab.SquaredError(), activity={"linear1": nnlab.L2(1.0)})
+    x, mask = np.random.default_rng(0).random((3, 4, 4)), np.tile([1, 1, 0, 0], (3, 1))
+    params = net.init(key)
+    trace = objective.trace(params, x, net.apply(params, x), weights=mask)
+    counted = x * mask[..., None] if is_by_position else x
+    assert trace.value == pytest.approx((counted**2).sum() / 3, 1e-5)
+    assert_close(trace.input_delta, 2 * counted, 1e-5)
