@@ -210,8 +210,8 @@ def _each_rule(
     net, rng = objective.net, np.random.default_rng(0)
     yield from check_rule(loss_rule(objective, auto.visits[""].output, auto.batch), dtype)
     for name, path, term in activity.named(objective.activity):
-        output, weights = auto.visits[path].output, activity.weights_at(net, path, auto.batch)
-        for row in check_rule(activity_rule(name, term, output, weights), dtype):
+        output, counts = auto.visits[path].output, activity.weights_at(net, path, auto.batch)
+        for row in check_rule(activity_rule(name, term, output, counts), dtype):
             yield dataclasses.replace(row, kink_distance=term.kink_distance(output))
     for slot in reversed(list(net.root.below(parents_first=True))):
         visit = auto.visits[slot.name]

@@ -15,8 +15,9 @@ from jax.sharding import Mesh
 from nnlab._support.arrays import AnyArray, as_array, on_host, row_blocks
 from nnlab._support.devices import constrained, memory_of_device, placed, sharding, spans_processes
 from nnlab.tracing.cache import bounded_jit
+from nnlab.tracing.jaxprs import equations
 from nnlab.tracing.programs import Program, traced
-from nnlab.training.learner import Batch, Learner, Metrics, settled
+from nnlab.training.learner import MOST_ELEMENTS, Batch, Learner, Metrics, settled
 
 BySize: TypeAlias = dict[int, Program]  # one function of a batch, for each number of rows
 
@@ -162,6 +163,22 @@ def _spread(batch: Batch, mesh: Mesh | None) -> Rows:
 @bounded_jit
 def _take(data: Rows, rows: jax.Array, *, mesh: Mesh | None) -> Batch:
     return constrained(data.take(rows), mesh, split=False)
+
+
+def rows_to_measure(
+    learner: Learner, data: Rows, params: Any, batch_size: int | None = None
+) -> int:
+    """How many go into one block. A maximum or a root is no mean of blocks, so all if they fit."""
+    block = learner.rows_at_once(data.arrays, batch_size)
+    while block < len(data) and not learner.measures_means:
+        tried = min(len(data), 16 * block)
+        program = traced(lambda own, *args: own.measure(*args), learner, params, data.shapes(tried))
+        arrays = (var.aval for eqn in equations(program.code.jaxpr) for var in eqn.outvars)
+        largest = max((getattr(array, "size", 0) for array in arrays), default=0)
+        if largest > MOST_ELEMENTS:
+            return max(block, tried * MOST_ELEMENTS // largest)
+        block = tried
+    return block
 
 
 def for_means(function: Callable[..., Metrics], data: Rows, block: int, *args: Any) -> BySize:

@@ -12,7 +12,7 @@ from nnlab._support.arrays import check_column_order, check_row_order, dtype_of
 from nnlab.io.files import AnyPath
 from nnlab.networks.objective import Method, Objective
 from nnlab.tracing.precision import Precision
-from nnlab.training.data import Resident, measured, shuffle_seed
+from nnlab.training.data import Resident, measured, rows_to_measure, shuffle_seed
 from nnlab.training.host import Callback, Settings, train
 from nnlab.training.job import Member, first_state
 from nnlab.training.learner import Augment, Learner, Metric, Recipe, Rule
@@ -130,7 +130,7 @@ def evaluate(
     learner, data, _ = learner_for(objective, Recipe(metrics=metrics), params, data, None)
     params = learner.checked_params(learner.carried(params))
     rows = Resident("data", data, learner, dtype_of(params), None).rows
-    return measured(learner.measure, rows, learner.rows_at_once(rows.arrays), params)
+    return measured(learner.measure, rows, rows_to_measure(learner, rows, params), params)
 
 
 def learner_for(

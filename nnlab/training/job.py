@@ -13,7 +13,7 @@ from nnlab._support.arrays import widened
 from nnlab._support.devices import copied
 from nnlab.tracing.programs import Program, run_once, traced
 from nnlab.training import optimizers, step
-from nnlab.training.data import BySize, Feed, Rows, Streamed, for_means
+from nnlab.training.data import BySize, Feed, Rows, Streamed, for_means, rows_to_measure
 from nnlab.training.learner import Batch, Learner
 from nnlab.training.step import State
 
@@ -212,7 +212,7 @@ def trace_programs(
             shared = updates[size]
     measures: BySize = {}
     if validation is not None:
-        block = learner.rows_at_once(validation.arrays, plan.batch_size)
+        block = rows_to_measure(of(member), validation, state.params, plan.batch_size)
         measures = for_means(measure, validation, block, member, state.params)
     return Programs(
         gradients,

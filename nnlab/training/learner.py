@@ -24,7 +24,8 @@ Rule: TypeAlias = Callable[..., tuple[jax.Array, Any]]
 Metric: TypeAlias = Callable[[Any, Trace], Any]
 Augment: TypeAlias = Callable[[Batch, jax.Array], Any]
 
-MOST_ROWS = 1024  # measured at once
+MOST_ROWS = 1024  # measured at once, if the metrics are means over the rows
+MOST_ELEMENTS = 1 << 25  # in one array, while measuring
 OVER = " over"  # ends the name of the mean weight by which another metric is yet to be divided
 _AUGMENTING = 0xFFFFFFFE  # folded into a step's key, which layers split from 0 up
 
@@ -118,6 +119,11 @@ class Learner(abc.ABC):
     def rows_at_once(self, data: Batch, batch_size: int | None = None) -> int:
         """How many to measure together, so that memory does not grow with the data."""
         return min(MOST_ROWS, batch_size or MOST_ROWS)
+
+    @property
+    def measures_means(self) -> bool:
+        """Whether all that `measure` gives is known to be a mean over the rows."""
+        return False
 
     def check_batch_size(self, batch: Batch, size: int) -> None:  # noqa: B027
         """Raise ValueError if steps on so many rows like these would mean nothing."""

@@ -21,6 +21,7 @@ from nnlab.networks.sweep import Visits
 from nnlab.networks.trace import Trace
 from nnlab.studies.cross_check import cross_check
 from nnlab.training.learner import (
+    MOST_ELEMENTS,
     MOST_ROWS,
     Batch,
     Learner,
@@ -30,8 +31,6 @@ from nnlab.training.learner import (
     averaged,
     by_rule,
 )
-
-_MOST_ELEMENTS = 1 << 25  # in one layer's output, while measuring
 
 
 @jax.tree_util.register_dataclass
@@ -79,9 +78,12 @@ class Supervised(Learner):
     def rows_at_once(self, data: Batch, batch_size: int | None = None) -> int:
         slots = self.objective.net.laid_out(data[0].shape[1:]).below()
         widest = max(math.prod(slot.out_shape) for slot in slots)
+        return max(1, min(MOST_ROWS, MOST_ELEMENTS // widest))
+
+    @property
+    def measures_means(self) -> bool:
         terms = activity.named(self.objective.activity)
-        wanted = len(data[0]) if any(term.of_batch_mean for _, _, term in terms) else MOST_ROWS
-        return max(1, min(wanted, _MOST_ELEMENTS // widest))
+        return not self.recipe.metrics and not any(term.of_batch_mean for _, _, term in terms)
 
     def check_batch_size(self, batch: Batch, size: int) -> None:
         for slot in self.objective.net.laid_out(batch[0].shape[1:]).below():

@@ -127,7 +127,8 @@ def test_what_cannot_work_is_refused_when_the_network_is_built(layers, message):
 
 def test_a_large_vocabulary_is_measured_a_few_rows_at_a_time(model, monkeypatch):
     objective, params, x, y = model
-    monkeypatch.setattr(nnlab.training.supervised, "_MOST_ELEMENTS", 6 * 16)  # one row's widest
+    for module in (nnlab.training.supervised, nnlab.training.data):
+        monkeypatch.setattr(module, "MOST_ELEMENTS", 6 * 16)  # one row's widest
     scores = nnlab.evaluate(objective, params, (x, y), {"rows": lambda _, trace: len(trace.x)})
     assert scores["rows"] == 1
     assert scores["loss"] == pytest.approx(jax.jit(objective.value)(params, x, y))

@@ -192,3 +192,20 @@ def test_a_plain_function_gets_padding_masked_and_data_at_full_width():
 
     model = {"a": np.ones(1, jnp.bfloat16), "w": 1.0}
     assert nnlab.evaluate(loss, model, ([1001.0, 5.0], [1000, np.nan], [1, 0])) == {"loss": 1}
+
+
+def test_what_is_no_mean_is_measured_on_all_the_rows_that_fit(monkeypatch):
+    objective, params, _, _ = problem([nnlab.Dense(1)])
+    x, y = np.zeros((3000, 4)), np.arange(3000.0)
+    metrics = {"most": lambda params, trace: trace.y.max(), "rows": lambda p, trace: len(trace.x)}
+    assert nnlab.evaluate(objective, params, (x, y), metrics)["most"] == 2999
+
+    def root(w, x, y, key):
+        return jnp.sqrt(((w - y) ** 2).mean())
+
+    settings = {"optimizer": STILL, "epochs": 1, "batch_size": 4, "validation": (x, y)}
+    history = nnlab.fit(root, 0.0, (x[:4], y[:4]), **settings).history
+    whole = pytest.approx(np.sqrt((y**2).mean()), 1e-5)
+    assert (history["val_loss"][0], nnlab.evaluate(root, 0.0, (x, y))["loss"]) == (whole, whole)
+    monkeypatch.setattr(nnlab.training.data, "MOST_ELEMENTS", 1500 * 4)
+    assert nnlab.evaluate(objective, params, (x, y), metrics)["rows"] == 1500
