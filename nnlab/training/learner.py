@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -108,6 +109,10 @@ class Learner(abc.ABC):
         """The inverse of `carried`."""
         return params
 
+    def as_given(self, batch: Batch) -> tuple[Any, ...]:
+        """A batch laid out as the user's data."""
+        return batch
+
     def members_leaves(self, count: int | None, dtype: DTypeLike) -> list[Any]:
         """Its leaves as arrays, for one run or for each of `count`."""
         return jax.tree.leaves(self)
@@ -184,11 +189,14 @@ class Learner(abc.ABC):
     def _augmented(self, params: Any, batch: Batch, key: Any) -> Batch:
         if self.recipe.augment is None:
             return batch
-        found = self.recipe.augment(batch, jax.random.fold_in(key, jnp.uint32(_AUGMENTING)))
-        if not isinstance(found, tuple | list) or len(found) != len(batch):
-            raise ValueError(f"augment must return the batch whole, a tuple of {len(batch)} arrays")
+        given = self.as_given(batch)
+        found = self.recipe.augment(given, jax.random.fold_in(key, jnp.uint32(_AUGMENTING)))
+        gaps = [part is None for part in given]
+        if not isinstance(found, tuple | list) or [part is None for part in found] != gaps:
+            parts = "parts, with None for y" if any(gaps) else "arrays"
+            raise ValueError(f"augment must return the batch whole, a tuple of {len(gaps)} {parts}")
         try:
-            return self.checked(found, dtype_of(params))
+            return self.checked([part for part in found if part is not None], dtype_of(params))
         except ValueError as error:
             raise ValueError(f"what augment returned: {error}") from None
 
@@ -196,14 +204,29 @@ class Learner(abc.ABC):
         for name, metric in (self.recipe.metrics or {}).items():
             if name in metrics:
                 raise ValueError(f"metrics has the name {name!r}, which history has already")
-            found = jnp.asarray(metric(self.whole(params), trace), metrics["loss"].dtype)
-            if found.ndim and found.shape[0] != len(trace.x):
+            own = functools.partial(metric, self.whole(params))
+            found = jnp.asarray(own(trace), metrics["loss"].dtype)
+            if (found.ndim and found.shape[0] != len(trace.x)) or _pairs_rows(own, trace, found):
                 raise ValueError(
                     f"metrics[{name!r}] returned shape {found.shape}; return one number, or one "
-                    "for each example or position"
+                    "for each example or position. trace.y has shape "
+                    f"{getattr(trace.y, 'shape', None)}"
                 )
             metrics = metrics | averaged(name, found, trace.weights)
         return metrics
+
+
+def _pairs_rows(metric: Callable[[Trace], Any], trace: Trace, found: jax.Array) -> bool:
+    """Whether a later axis counts the rows too, as when (N,) is broadcast against (N, 1)."""
+    if len(trace.x) not in found.shape[1:]:
+        return False
+
+    def on_twice_the_rows() -> jax.Array:
+        rows = dataclasses.replace(trace, value=None, grads=None)  # type: ignore[arg-type]
+        rows = jax.tree.map(lambda array: jnp.concatenate([array, array]), rows)
+        return jnp.asarray(metric(dataclasses.replace(rows, value=trace.value, grads=trace.grads)))
+
+    return bool(jax.eval_shape(on_twice_the_rows).shape[1:] != found.shape[1:])
 
 
 def averaged(name: str, values: jax.Array, weights: jax.Array | None) -> Metrics:

@@ -83,6 +83,9 @@ class Plain(Learner):
         leaves = (next(own) if trained else rest[i] for i, trained in enumerate(self.frame.trained))
         return self.frame.tree.unflatten(leaves)
 
+    def as_given(self, batch: Batch) -> tuple[Any, ...]:
+        return batch if self.frame.has_y else (batch[0], None, *batch[1:])
+
     def members_leaves(self, count: int | None, dtype: DTypeLike) -> list[Any]:
         return jax.device_put(jax.tree.leaves(self))
 

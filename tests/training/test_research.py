@@ -209,3 +209,29 @@ def test_what_is_no_mean_is_measured_on_all_the_rows_that_fit(monkeypatch):
     assert (history["val_loss"][0], nnlab.evaluate(root, 0.0, (x, y))["loss"]) == (whole, whole)
     monkeypatch.setattr(nnlab.training.data, "MOST_ELEMENTS", 1500 * 4)
     assert nnlab.evaluate(objective, params, (x, y), metrics)["rows"] == 1500
+
+
+def test_a_metric_that_pairs_each_row_with_every_other_is_refused():
+    objective, params, x, y = problem([nnlab.Dense(6), nnlab.Dense(1)], rows=6)
+    paired = {"error": lambda params, trace: abs(trace.outputs["dense2"][:, 0] - trace.y)}
+    message = r"shape \(6, 6\).*trace.y has shape \(6, 1\)"
+    with jax.numpy_rank_promotion("allow"), pytest.raises(ValueError, match=message):
+        nnlab.evaluate(objective, params, (x, y[:, 0]), paired)
+    square = {"hidden": lambda params, trace: trace.outputs["dense1"]}
+    hidden = x @ params["dense1"]["w"] + params["dense1"]["b"][None]
+    found = nnlab.evaluate(objective, params, (x, y), square)["hidden"]
+    assert found == pytest.approx(float(hidden.mean()), abs=1e-6)
+
+
+@pytest.mark.parametrize("weights", [(), (np.ones(4),)])
+def test_augment_gets_none_for_a_missing_y(weights):
+    def loss(w, x, y, key, weights=1):
+        return (weights * w * x).mean()
+
+    def doubled(batch, key):
+        x, y, *rest = batch
+        return 2 * x, y, *rest
+
+    data = np.arange(4.0), None, *weights
+    result = nnlab.fit(loss, 1.0, data, optimizer=STILL, epochs=1, augment=doubled)
+    assert result.history["loss"].tolist() == [3]
