@@ -1,7 +1,9 @@
 """A tree of named layers, and the layout of its parameters."""
 
+import contextlib
+import contextvars
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -18,6 +20,7 @@ from nnlab._support.arrays import (
     at_path,
     cast,
     dtype_of,
+    is_traced,
     named_leaves,
     nested,
     replaced,
@@ -31,6 +34,8 @@ from nnlab.networks import sweep
 from nnlab.networks.layout import Slot, lay_out
 from nnlab.networks.sweep import Visits
 from nnlab.tracing import programs, sealed
+
+_in_a_plain_loss = contextvars.ContextVar("in_a_plain_loss", default=False)
 
 
 @jax.tree_util.register_static
@@ -216,7 +221,9 @@ class Network:
 
     def check_params(self, params: Params) -> Params:
         """`params` as JAX arrays of one dtype, if they have the layout that `init` gives."""
-        params = self.check_layout(params, jnp.asarray)
+        given, params = params, self.check_layout(params, jnp.asarray)
+        if _in_a_plain_loss.get():
+            self._refuse_held(given)
         with jax.numpy_dtype_promotion("standard"):
             return cast(params, jnp.result_type(float, *jax.tree.leaves(params)))
 
@@ -240,6 +247,22 @@ class Network:
                 )
         return params
 
+    def _refuse_held(self, params: Params) -> None:
+        for slot in (slot for slot in self.leaves if slot.frozen or slot.layer.buffers):
+            own = at_path(params, slot.name)
+            held = own if slot.frozen else [own[name] for name in slot.layer.buffers]
+            if any(map(is_traced, jax.tree.leaves(held))):
+                fault, way = (
+                    ("it is frozen", "")
+                    if slot.frozen
+                    else ("it has running statistics", " or LayerNorm")
+                )
+                raise ValueError(
+                    f"a plain loss function would train all of {slot.name}, but {fault}. Use an "
+                    f"Objective{way}; or leave its arrays out of params, and add them inside the "
+                    "function"
+                )
+
     def _table(self, render: Callable[..., str]) -> str:
         rows = [("input", str(self.input_shape), "", "")]
         for slot in self.root.below(parents_first=True):
@@ -257,6 +280,16 @@ class Network:
 
     def _repr_html_(self) -> str:
         return self._table(html_table)
+
+
+@contextlib.contextmanager
+def in_a_plain_loss() -> Iterator[None]:
+    """Within it, a network refuses traced arrays that training should hold, as no step will."""
+    token = _in_a_plain_loss.set(True)
+    try:
+        yield
+    finally:
+        _in_a_plain_loss.reset(token)
 
 
 def checked_key(key: Any) -> jax.Array | None:

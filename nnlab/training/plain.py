@@ -1,5 +1,6 @@
 """A plain loss function of any pytree as a `Learner`."""
 
+import contextlib
 import dataclasses
 from collections import OrderedDict
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from nnlab.gradcheck.leaves import Parameters, parts_of
 from nnlab.gradcheck.report import Report
 from nnlab.gradcheck.safeguards import REFUSALS
 from nnlab.networks.examples import checked_weights, without_padding
+from nnlab.networks.network import in_a_plain_loss
 from nnlab.networks.objective import Key
 from nnlab.networks.trace import Trace
 from nnlab.training.learner import Batch, Learner, Metrics, Recipe, Slope, by_rule, called
@@ -105,11 +107,12 @@ class Plain(Learner):
 
     def traced(self, params: Any, batch: Batch, key: Key, training: bool) -> tuple[Trace, Slope]:
         x, y, weights = self._parts(batch)
-        if callable(rule := self.recipe.method) and training:
-            arguments = self.frame.loss, self.whole(params), x, y, key
-            value, grads = by_rule(rule, *arguments, weights=weights, like=params)
-        else:
-            value, grads = jax.value_and_grad(self._value)(params, batch, key)
+        with in_a_plain_loss() if training else contextlib.nullcontext():
+            if callable(rule := self.recipe.method) and training:
+                arguments = self.frame.loss, self.whole(params), x, y, key
+                value, grads = by_rule(rule, *arguments, weights=weights, like=params)
+            else:
+                value, grads = jax.value_and_grad(self._value)(params, batch, key)
         trace = Trace(value, OrderedDict(), OrderedDict(), None, grads, x=x, y=y, weights=weights)
         return trace, Slope({"loss": value}, grads)
 

@@ -235,3 +235,23 @@ def test_augment_gets_none_for_a_missing_y(weights):
     data = np.arange(4.0), None, *weights
     result = nnlab.fit(loss, 1.0, data, optimizer=STILL, epochs=1, augment=doubled)
     assert result.history["loss"].tolist() == [3]
+
+
+@pytest.mark.parametrize("wrap", [lambda loss: loss, jax.jit])
+@pytest.mark.parametrize("held", ["dense1", "batchnorm1"])
+def test_a_plain_function_cannot_train_what_a_network_holds(held, wrap, key):
+    first, frozen = (nnlab.Dense(2), [held]) if held == "dense1" else (nnlab.BatchNorm(), [])
+    net = nnlab.Network([first, nnlab.LayerNorm()], (2,), frozen=frozen)
+    params, data = net.init(key), (np.eye(2), None)
+    outside = {held: params[held]}
+
+    @wrap
+    def loss(params, x, y, key):
+        return net.apply(outside | params, x).sum()
+
+    with pytest.raises(ValueError, match=f"would train all of {held}"):
+        nnlab.fit(loss, params, data, optimizer=optax.sgd(1.0), epochs=1)
+    assert np.isfinite(nnlab.evaluate(loss, params, data)["loss"])
+    del params[held]
+    result = nnlab.fit(loss, params, data, optimizer=optax.sgd(1.0), epochs=1)
+    assert result.params["layernorm1"]["bias"].tolist() == [-2, -2]
