@@ -1,6 +1,7 @@
 """Train one network, and evaluate it."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from nnlab.tracing.precision import Precision
 from nnlab.training.data import Resident, measured, rows_to_measure, shuffle_seed
 from nnlab.training.host import Callback, Settings, train
 from nnlab.training.job import Member, first_state
-from nnlab.training.learner import Augment, Learner, Metric, Recipe, Rule
+from nnlab.training.learner import MOST_ROWS, Augment, Learner, Metric, Recipe, Rule
 from nnlab.training.plain import Plain
 from nnlab.training.result import FIND_A_NAN, DivergedError, Result, result_of
 from nnlab.training.step import State
@@ -112,12 +113,31 @@ def fit(
     )
     result = train(learner, optimizer, member, state, data, settings, outcome)
     if result.stop_reason == "diverged":
+        cause = _why_it_diverged(learner, result, data)
         raise DivergedError(
-            f"training diverged after {result.epochs} good epochs: the loss or the parameters blew "
-            f"up. Lower the learning rate, clip the gradient or standardise the data. {FIND_A_NAN}",
-            result,
+            f"training diverged after {result.epochs} good epochs: {cause}. {FIND_A_NAN}", result
         )
     return result
+
+
+def _why_it_diverged(learner: Learner, result: Result, data: tuple[Any, ...]) -> str:
+    """No learning rate helps if the loss is not finite to begin with."""
+    if not result.state.step:
+        params = jax.device_get(learner.carried(result.state.params))
+        first = [part[:MOST_ROWS] for part in data]
+        rows = Resident("data", first, learner, dtype_of(params), None).rows
+        terms = functools.partial(learner.forward, training=True)
+        found = measured(terms, rows, learner.rows_at_once(rows.arrays, 32), params)
+        if not math.isfinite(found["loss"]):
+            names = " and ".join(repr(k) for k, value in found.items() if not math.isfinite(value))
+            return (
+                f"before any step, {names} had no finite value. Look for a label out of range, or "
+                "a term outside its domain"
+            )
+    return (
+        "the loss or the parameters blew up. Lower the learning rate, clip the gradient or "
+        "standardise the data"
+    ) + ", and see that augment keeps the targets in range" * bool(learner.recipe.augment)
 
 
 def evaluate(

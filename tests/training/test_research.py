@@ -255,3 +255,18 @@ def test_a_plain_function_cannot_train_what_a_network_holds(held, wrap, key):
     del params[held]
     result = nnlab.fit(loss, params, data, optimizer=optax.sgd(1.0), epochs=1)
     assert result.params["layernorm1"]["bias"].tolist() == [-2, -2]
+
+
+def test_a_loss_that_starts_as_nan_is_not_blamed_on_the_learning_rate():
+    net, x = nnlab.Network([nnlab.Dense(2), nnlab.ReLU()], (2,)), np.full((4, 2), 5.0)
+    params = {"dense1": {"w": np.eye(2), "b": np.zeros(2)}}
+    terms = {"relu1": nnlab.KLSparsity(0.1, 0.1)}
+    objective = nnlab.Objective(net, nnlab.SquaredError(), activity=terms)
+    with pytest.raises(nnlab.DivergedError, match=r"before any step.*'relu1.klsparsity'"):
+        nnlab.fit(objective, params, (x, x), optimizer=STILL, epochs=1)
+
+    def loss(params, x, y, key):
+        return optax.softmax_cross_entropy_with_integer_labels(net.apply(params, x), y).mean()
+
+    with pytest.raises(nnlab.DivergedError, match=r"before any step.*label out of range"):
+        nnlab.fit(loss, params, (x, [0, 1, -100, 1]), optimizer=STILL, epochs=1)
