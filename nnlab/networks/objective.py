@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self, TypeAlias
 
 import jax
@@ -12,8 +12,11 @@ from jax.typing import DTypeLike
 from nnlab._support import arguments
 from nnlab._support.arrays import Params, check_column_order, check_row_order, dtype_of, replaced
 from nnlab.layers.activations import Linear, Sigmoid
-from nnlab.layers.containers import flattened
+from nnlab.layers.base import Layer
+from nnlab.layers.containers import Parallel, flattened
 from nnlab.layers.noise import Dropout
+from nnlab.layers.pooling import AvgPool2D, GlobalAvgPool, MaxPool2D
+from nnlab.layers.reshape import Flatten
 from nnlab.networks import activity, examples, per_example, sweep
 from nnlab.networks.examples import Examples, batch_mean, by_example, by_position, weighted
 from nnlab.networks.losses import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy
@@ -27,6 +30,7 @@ Method: TypeAlias = Literal["backprop", "autodiff"]
 METHODS: tuple[Method, ...] = ("backprop", "autodiff")
 Key: TypeAlias = jax.Array | None
 
+_KEEP_THE_RANGE = (Linear, Dropout, Flatten, MaxPool2D, AvgPool2D, GlobalAvgPool)
 _SEALED = ("value", "value_and_grad", "trace", "sweep", "penalty_value", "penalised", "_value")
 _INSTEAD = (
     "Subclass nnlab.Loss for a term on the outputs, or nnlab.Penalty for one on the weights or on "
@@ -294,11 +298,17 @@ def check_objective(objective: Any) -> None:
         )
 
 
+def _ends_in_a_sigmoid(layers: Sequence[Layer]) -> bool:
+    last = [None, *(layer for layer in flattened(layers) if type(layer) not in _KEEP_THE_RANGE)][-1]
+    if isinstance(last, Parallel) and last.combine == "concat":
+        return any(map(_ends_in_a_sigmoid, last.branches))
+    return isinstance(last, Sigmoid)
+
+
 def _check_output(net: Network, loss: Loss) -> None:
     if not isinstance(loss, SigmoidCrossEntropy | SoftmaxCrossEntropy):
         return
-    shaping = [layer for layer in flattened(net.layers) if type(layer) not in (Linear, Dropout)]
-    if shaping and isinstance(shaping[-1], Sigmoid):
+    if _ends_in_a_sigmoid(net.layers):
         raise ValueError(
             f"{type(loss).__name__} takes raw scores, but net ends in a Sigmoid, which would "
             "squash them twice; remove it (output=None) and get probabilities from predict"

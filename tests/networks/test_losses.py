@@ -95,7 +95,8 @@ def test_outputs_that_cannot_train_are_refused():
     with pytest.raises(ValueError, match="softmax over one score"):
         nnlab.Objective(nnlab.mlp((3, 1)), SOFTMAX)
     squashed = [nnlab.Dense(2), nnlab.Sigmoid()]
-    for layers in (squashed, [*squashed, nnlab.Linear()]):
+    after = [], [nnlab.Linear()], [nnlab.Flatten()], [nnlab.GlobalAvgPool()]
+    for layers in (*([*squashed, *rest] for rest in after), [nnlab.Parallel([[], squashed])]):
         for loss in (SOFTMAX, SIGMOID):
             with pytest.raises(ValueError, match="twice"):
-                nnlab.Objective(nnlab.Network(layers, (3,)), loss)
+                nnlab.Objective(nnlab.Network(layers, (2, 3)), loss)
