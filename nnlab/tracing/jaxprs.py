@@ -19,6 +19,12 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from equations(inner)
 
 
+def largest_array(jaxpr: Jaxpr) -> int:
+    """The most elements in any array that it computes."""
+    arrays = (var.aval for eqn in equations(jaxpr) for var in eqn.outvars)
+    return max((getattr(array, "size", 0) for array in arrays), default=0)
+
+
 def bind(eqn: JaxprEqn, *operands: Any) -> list[Any]:
     """The results of one equation on these operands."""
     with eqn.ctx.manager:

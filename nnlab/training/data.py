@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from nnlab._support.arrays import AnyArray, as_array, on_host, row_blocks
 from nnlab._support.devices import constrained, memory_of_device, placed, sharding, spans_processes
 from nnlab.tracing.cache import bounded_jit
-from nnlab.tracing.jaxprs import equations
+from nnlab.tracing.jaxprs import largest_array
 from nnlab.tracing.programs import Program, traced
 from nnlab.training.learner import MOST_ELEMENTS, Batch, Learner, Metrics, settled
 
@@ -173,9 +173,7 @@ def rows_to_measure(
     while block < len(data) and not learner.measures_means:
         tried = min(len(data), 16 * block)
         program = traced(lambda own, *args: own.measure(*args), learner, params, data.shapes(tried))
-        arrays = (var.aval for eqn in equations(program.code.jaxpr) for var in eqn.outvars)
-        largest = max((getattr(array, "size", 0) for array in arrays), default=0)
-        if largest > MOST_ELEMENTS:
+        if (largest := largest_array(program.code.jaxpr)) > MOST_ELEMENTS:
             return max(block, tried * MOST_ELEMENTS // largest)
         block = tried
     return block

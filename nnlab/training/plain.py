@@ -135,9 +135,8 @@ class Plain(Learner):
         return super().settings() | {"method": "a function" * callable(self.recipe.method)}
 
     def _parts(self, batch: Batch) -> tuple[Any, Any, Any]:
-        x, *rest = batch
-        y, weights = [*[None] * (not self.frame.has_y), *rest, None][:2]
-        return x, y, weights
+        x, y, *weights = self.as_given(batch)
+        return x, y, next(iter(weights), None)
 
     def _value(self, params: Any, batch: Batch, key: Key) -> jax.Array:
         x, y, weights = self._parts(batch)
