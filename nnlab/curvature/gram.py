@@ -14,7 +14,7 @@ from nnlab._support.devices import memory_limit
 from nnlab.curvature import blocks, cotangents, reading
 from nnlab.curvature.methods import loss_gradients, output_gradients
 from nnlab.curvature.outer_products import Gradients, add, inner_products
-from nnlab.networks.batch import Batch
+from nnlab.networks.batch import Batch, batch_shapes, layout_of
 from nnlab.networks.inputs import check_x
 from nnlab.networks.layout import root_for
 from nnlab.networks.network import Network
@@ -222,12 +222,8 @@ def _split(batches: list[Batch], size: int) -> list[tuple[slice, Batch]]:
 
     Neighbours of one shape are joined first, since small tiles would repeat much of the work.
     """
-
-    def layout(batch: Batch) -> Any:
-        return jax.tree.map(lambda array: (array.shape[1:], array.dtype), tuple(batch))
-
     parts, offset = [], 0
-    for _, group in itertools.groupby(batches, lambda batch: repr(layout(batch))):
+    for _, group in itertools.groupby(batches, lambda batch: layout_of(batch_shapes(batch, 1))):
         joined = jax.tree.map(lambda *arrays: np.concatenate(arrays), *group)
         for start in range(0, count_rows(joined), size):
             part = take_rows(joined, slice(start, start + size))

@@ -11,7 +11,7 @@ from nnlab._support.arrays import Params, cast, dtype_of, replace_leaves
 from nnlab.curvature import backprop, blocks, reading
 from nnlab.curvature.outer_products import add
 from nnlab.networks import activity, terms
-from nnlab.networks.batch import Batch
+from nnlab.networks.batch import Batch, layout_of
 from nnlab.networks.gradients import forward_backward
 from nnlab.networks.nodes import nodes_by_path
 from nnlab.networks.objective import Method, Objective
@@ -78,9 +78,9 @@ def _make_operator(
 ) -> Callable[[Params], Params]:
     """Stack the batches of each shape, so that a product compiles once for each shape."""
     params = reading.check_model(objective, params, method)
-    by_shape: dict[str, list[Batch]] = {}
+    by_shape: dict[Any, list[Batch]] = {}
     for batch in reading.check_batches(objective, params, data):
-        by_shape.setdefault(repr(jax.tree.map(jax.typeof, batch)), []).append(batch)
+        by_shape.setdefault(layout_of(batch), []).append(batch)
     stacks = [jax.tree.map(lambda *arrays: jnp.stack(arrays), *each) for each in by_shape.values()]
     return jax.tree_util.Partial(_MULTIPLY[product, method], objective, params, stacks)
 

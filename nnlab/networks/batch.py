@@ -19,6 +19,7 @@ from nnlab._support.arrays import (
     on_host,
 )
 from nnlab.compilation.explicit_axes import call_with_auto_axes
+from nnlab.networks.padded import count_rows
 
 
 class Batch(NamedTuple):
@@ -34,6 +35,22 @@ class Batch(NamedTuple):
     x: Any
     y: Any
     weights: Any = None
+
+
+def batch_shapes(batch: Batch, rows: int) -> Batch:
+    """Return the shapes and dtypes that a checked batch would have with so many rows."""
+
+    def shape(array: Any) -> jax.ShapeDtypeStruct:
+        own = array.shape[0] * rows // count_rows(batch)
+        return jax.ShapeDtypeStruct((own, *array.shape[1:]), array.dtype)
+
+    return jax.tree.map(shape, batch)
+
+
+def layout_of(batch: Batch) -> Any:
+    """Return a hashable value that is equal for batches of one structure, shape and dtype."""
+    leaves, tree = jax.tree.flatten(batch)
+    return tree, *((leaf.shape, leaf.dtype) for leaf in leaves)
 
 
 def batch_mean(values: jax.Array) -> jax.Array:

@@ -61,16 +61,6 @@ class Rows:
         return jax.tree.map(cut, self.arrays)
 
 
-def batch_shapes(batch: Batch, rows: int) -> Batch:
-    """Return the shapes and dtypes that a checked batch would have with so many rows."""
-
-    def shape(array: Any) -> jax.ShapeDtypeStruct:
-        own = array.shape[0] * rows // count_rows(batch)
-        return jax.ShapeDtypeStruct((own, *array.shape[1:]), array.dtype)
-
-    return jax.tree.map(shape, batch)
-
-
 def check_rows(check: Check, name: str, data: Batch, placement: Placement) -> Rows:
     """Check a user's arrays, and put them on the devices. Those that are split stay split."""
     arrays = jax.tree.leaves(data, is_one_array)
@@ -142,9 +132,3 @@ def map_once(function: Callable[[Any], Any], batch: Batch) -> Batch:
     distinct = {id(array): array for array in jax.tree.leaves(batch)}
     results = {number: function(array) for number, array in distinct.items()}
     return jax.tree.map(lambda array: results[id(array)], batch)
-
-
-def layout_of(batch: Batch) -> Any:
-    """Return a hashable value that is equal for batches of one structure, shape and dtype."""
-    leaves, tree = jax.tree.flatten(batch)
-    return tree, *((leaf.shape, leaf.dtype) for leaf in leaves)

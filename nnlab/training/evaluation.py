@@ -15,7 +15,7 @@ from nnlab._support import arguments
 from nnlab._support.devices import memory_limit
 from nnlab.compilation.cache import bounded_jit, planned_bytes
 from nnlab.compilation.programs import Program, trace_program
-from nnlab.networks.batch import Batch
+from nnlab.networks.batch import Batch, batch_shapes, layout_of
 from nnlab.networks.data import holds_batches, read_batches
 from nnlab.networks.objective import Objective
 from nnlab.networks.padded import count_rows
@@ -173,7 +173,7 @@ def prepare_validation(
         return [_trace_group(task, args, rows, size, members, prefix, placement)]
     by_layout: dict[Any, list[Batch]] = {}
     for checked in _check_batches(task, check, named, size, prefix):
-        by_layout.setdefault(batches.layout_of(checked), []).append(checked)
+        by_layout.setdefault(layout_of(checked), []).append(checked)
     groups = []
     for alike in by_layout.values():
         rows, block = batches.put_rows(_join(alike), placement), count_rows(alike[0])
@@ -213,7 +213,7 @@ def _check_batches(
         return
     parts = [*checked]
     is_ragged = any(len({*map(len, jax.tree.leaves(part))}) > 1 for part in parts)
-    if is_ragged or len({batches.layout_of(batches.batch_shapes(part, 1)) for part in parts}) > 1:
+    if is_ragged or len({layout_of(batch_shapes(part, 1)) for part in parts}) > 1:
         raise ValueError(
             "a metric or a batch statistic needs all the rows at once, but these batches have "
             f"shapes that cannot be joined; pad them alike, or pass their size as {prefix}"
@@ -252,7 +252,7 @@ def _trace_group(
         return placement.put_constants(program)
 
     function = functools.partial(_batch_metrics, task)
-    shapes = functools.partial(batches.batch_shapes, data.arrays)
+    shapes = functools.partial(batch_shapes, data.arrays)
     is_mean = task.is_mean_over_rows()
     size = min(len(data), size or len(data), _MAX_ROWS if is_mean else len(data))
     program = trace(size)

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from nnlab._support.arrays import aligned_empty
-from nnlab.networks.batch import Batch
+from nnlab.networks.batch import Batch, layout_of
 from nnlab.networks.data import split_item, to_arrays
 from nnlab.networks.padded import count_rows, take_rows
 from nnlab.training import batches
@@ -78,7 +78,7 @@ class IterableSource:
         def chunks(start: int, index: int) -> Iterator[Chunk]:
             for epoch in range(start, self._options.epochs):
                 own = itertools.takewhile(lambda b: b and not stop.is_set(), self._batches)
-                for _, alike in itertools.groupby(own, batches.layout_of):
+                for _, alike in itertools.groupby(own, layout_of):
                     for first in alike:
                         for chunk in self._stack(config, first, alike, epoch, index):
                             index += count_steps(chunk)
@@ -121,7 +121,7 @@ class IterableSource:
                 return jax.device_put(rows) if rows.dtype == np.float32 else rows
 
             checked = self._check("data", jax.tree.map(join, buffers))
-            if batches.layout_of(checked)[0] != batches.layout_of(self.first)[0]:
+            if layout_of(checked)[0] != layout_of(self.first)[0]:
                 raise ValueError(
                     f"data, batch {index} of epoch {epoch}, has other parts than the first"
                 )

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 
 from nnlab.compilation.programs import Program, trace_program
-from nnlab.networks.batch import Batch
-from nnlab.training import batches, optimizers, step
+from nnlab.networks.batch import Batch, batch_shapes, layout_of
+from nnlab.training import optimizers, step
 from nnlab.training.placement import Placement
 from nnlab.training.step import State
 from nnlab.training.task import Task
@@ -40,8 +40,8 @@ class StepPrograms:
 
     def for_batch(self, batch: Batch, rows: int) -> tuple[Program, Program]:
         """Return the gradient and the update for so many rows like those of `batch`."""
-        shapes = batches.batch_shapes(batch, rows)
-        if (layout := batches.layout_of(shapes)) not in self._traced:
+        shapes = batch_shapes(batch, rows)
+        if (layout := layout_of(shapes)) not in self._traced:
             with self.placement.scope():
                 self._traced[layout] = self._trace(shapes)
         return self._traced[layout]
@@ -49,7 +49,7 @@ class StepPrograms:
     def placed(self, batch: Batch, rows: int) -> tuple[Program, Program]:
         """Like `for_batch`, with the arrays that the programs hold on the devices."""
         programs = self.placement.put_constants(self.for_batch(batch, rows))
-        self._traced[batches.layout_of(batches.batch_shapes(batch, rows))] = programs
+        self._traced[layout_of(batch_shapes(batch, rows))] = programs
         return programs
 
     def _trace(self, batch: Batch) -> tuple[Program, Program]:
