@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from nnlab._support.arrays import Params, cast, dtype_of, replace_leaves
-from nnlab.curvature import backprop, blocks, reading
+from nnlab.curvature import blocks, reading
 from nnlab.curvature.outer_products import add
-from nnlab.networks import activity, terms
+from nnlab.networks import terms
 from nnlab.networks.batch import Batch, layout_of
 from nnlab.networks.gradients import forward_backward
-from nnlab.networks.nodes import nodes_by_path
 from nnlab.networks.objective import Method, Objective
 from nnlab.networks.padded import count_rows
 from nnlab.networks.parameters import assemble_grads, check_param_shapes, select_buffers
@@ -118,20 +117,11 @@ def _mean_product(
     def share_of_batch(stack_of_one: Batch) -> Params:
         batch = jax.tree.map(lambda array: array[0], stack_of_one)
         size = blocks.block_capacity(blocks.elements_per_example(net, batch.x))
-        size = count_rows(batch) if _may_mix_examples(objective) else size
+        size = count_rows(batch) if terms.may_mix_examples(objective) else size
         return blocks.sum_blocks(share_of_block, batch, size)
 
     total = add(blocks.sum_blocks(share_of_batch, stack, 1) for stack in stacks)
     return replace_leaves(total, select_buffers(net, vector))
-
-
-def _may_mix_examples(objective: Objective) -> bool:
-    """Return whether cutting a batch into blocks could change the objective, at inference."""
-    return (
-        not backprop.all_layers_declare_mixing(objective.net)
-        or any(node.layer.mixes_examples is True for node in nodes_by_path(objective.net).values())
-        or any(term.uses_batch_mean for *_, term in activity.named_terms(objective.activity))
-    )
 
 
 def _hessian_product(

@@ -48,7 +48,8 @@ def evaluate(
     """Compute the loss and the metrics on a data set, in inference mode.
 
     A metric or a loss function gets all the rows at once, so a maximum or a recall is that of the
-    whole set. An `Objective` with no metrics needs the same memory for any number of rows.
+    whole set. So does a layer of your own, unless it sets `mixes_examples = False`. Any other
+    `Objective` needs the same memory for any number of rows.
 
     Args:
         objective: An `Objective`, or a function `loss(params, x, y, key)`, as in `fit`.
@@ -215,9 +216,9 @@ def _check_batches(
     is_ragged = any(len({*map(len, jax.tree.leaves(part))}) > 1 for part in parts)
     if is_ragged or len({layout_of(batch_shapes(part, 1)) for part in parts}) > 1:
         raise ValueError(
-            "a metric or a batch statistic needs all the rows at once, but these batches have "
-            f"shapes that cannot be joined; pad them alike, or pass their size as {prefix}"
-            "batch_size= for the mean over batches"
+            "these batches have shapes that cannot be joined, but all the rows are needed at once "
+            "by a metric, a batch statistic or a layer that does not set mixes_examples = False; "
+            f"pad them alike, or pass their size as {prefix}batch_size= for the mean over batches"
         )
     yield _join(parts)
 

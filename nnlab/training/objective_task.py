@@ -23,7 +23,7 @@ from nnlab.networks.gradients import gradient_pass
 from nnlab.networks.inputs import check_data
 from nnlab.networks.layout import root_for
 from nnlab.networks.losses import SigmoidCrossEntropy
-from nnlab.networks.nodes import nodes_by_path, nodes_with_params
+from nnlab.networks.nodes import nodes_with_params
 from nnlab.networks.objective import Key, Objective
 from nnlab.networks.padded import Padded, count_rows, list_arrays, masks_of, take_rows
 from nnlab.networks.parameters import check_params, select_buffers, select_frozen
@@ -112,14 +112,7 @@ class ObjectiveTask(Task):
         return cross_check(self.objective, params, x, y, key, weights=weights)
 
     def is_mean_over_rows(self) -> bool:
-        layers = (node.layer for node in nodes_by_path(self.objective.net).values())
-        return not (
-            self.metrics
-            or any(
-                term.uses_batch_mean for *_, term in activity.named_terms(self.objective.activity)
-            )
-            or any(layer.mixes_examples is True for layer in layers)
-        )
+        return not (self.metrics or terms.may_mix_examples(self.objective))
 
     def strengths(self) -> dict[str, Any]:
         penalties = activity.by_class_name(terms.weight_penalties(self.objective))

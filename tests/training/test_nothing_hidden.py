@@ -50,6 +50,20 @@ def test_a_metric_sees_all_the_rows_however_wide_they_are():
     assert found["wide"] == pytest.approx(5999**2)
 
 
+def test_a_layer_that_may_mix_the_examples_sees_all_the_rows():
+    class Centred(nnlab.Layer):
+        def forward(self, params, x, key):
+            return x - x.mean(), None
+
+        def backward(self, params, cache, delta):
+            return {}, delta - delta.mean()
+
+    net, x = nnlab.Network([nnlab.Dense(1, bias=False), Centred()], 1), np.arange(2048.0)[:, None]
+    objective = nnlab.Objective(net, nnlab.SquaredError())
+    for data in ((x, 0 * x), [(half, 0 * half) for half in np.split(x, 2)]):
+        assert nnlab.evaluate(objective, ONE, data)["loss"] == pytest.approx(x.var() / 2, rel=1e-4)
+
+
 def test_what_cannot_fit_in_memory_names_the_batch_size():
     def loss(w, x, y, key):
         return jnp.sort(w * x[:, None] * x[None], 1)[:, ::7].mean()
