@@ -25,7 +25,7 @@ from nnlab.training.function_task import FunctionTask
 from nnlab.training.metrics import Metric, Metrics, add_user_metrics, divide_by_weights
 from nnlab.training.objective_task import ObjectiveTask, has_accuracy
 from nnlab.training.placement import Devices, Placement, find_mesh, outside_mesh, read_under
-from nnlab.training.target_use import refuse_unmasked_targets
+from nnlab.training.target_use import make_target_check
 from nnlab.training.task import Task, float_dtype
 
 # Rows of one shape, and the programs that compute their metrics, by the rows in a block.
@@ -258,7 +258,7 @@ def _trace_group(
     size = min(len(data), size or len(data), _MAX_ROWS if is_mean else len(data))
     program = trace(size)
     if isinstance(task, FunctionTask):
-        refuse_unmasked_targets("validation" if prefix else "data", program, data.arrays)
+        make_target_check(program, data.arrays)("validation" if prefix else "data", data.arrays)
     elements = members * program.computation.largest_array
     if elements > _MAX_ELEMENTS and is_mean:
         size = max(1, size * _MAX_ELEMENTS // elements)

@@ -28,6 +28,7 @@ from nnlab.training.sources import (
     max_length,
     read_ahead,
 )
+from nnlab.training.target_use import TargetCheck
 
 _MAX_READ_AHEAD = 64  # batches of an iterable in one chunk
 
@@ -40,7 +41,6 @@ class IterableSource:
         batch_size: The number of rows in the first batch.
         streamed: True.
         first: The first batch, checked.
-        known: The data that is at hand, which is that batch.
         checksum: Of the batches read so far. It is only computed for a checkpoint.
     """
 
@@ -52,10 +52,20 @@ class IterableSource:
         # A copy, since the validation data is read next, and may come in the same buffers.
         first = jax.tree.map(np.array, to_arrays("data", first))
         self._batches = itertools.chain([first], rest)
-        self.first = self.known = check("data, batch 0 of epoch 0", first)
+        self.first = check("data, batch 0 of epoch 0", first)
         self.batch_size = count_rows(self.first)
         if options.batch_size not in (DEFAULT_BATCH_SIZE, None, self.batch_size):
             raise ValueError("batch_size is for arrays; an iterable has its own batches")
+
+    def check_targets(self, check: TargetCheck) -> None:
+        """Apply `check` to the first batch now, and to each later one when it is read."""
+
+        def convert_and_check(name: str, batch: Batch) -> Batch:
+            check(name, checked := convert(name, batch))
+            return checked
+
+        check("data, batch 0 of epoch 0", self.first)
+        convert, self._check = self._check, convert_and_check
 
     def blocks(self) -> Iterator[Batch]:
         """Yield the first batch. A checkpoint knows the others by `checksum`."""

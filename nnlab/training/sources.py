@@ -26,6 +26,7 @@ from nnlab.training.chunk import Chunk, Config
 from nnlab.training.options import Options
 from nnlab.training.placement import Placement
 from nnlab.training.shuffle import shuffle_rows
+from nnlab.training.target_use import TargetCheck
 
 Position: TypeAlias = tuple[int, int]  # finished epochs, and finished batches of the next
 NextChunk: TypeAlias = Callable[[Position], Chunk]
@@ -42,7 +43,6 @@ class ArraySource:
         batch_size: The number of rows in a full batch.
         streamed: Whether each chunk's rows are sent to the device when they are needed.
         first: The first `batch_size` rows, checked.
-        known: The data that is at hand, which is all of it.
     """
 
     def __init__(self, data: Batch, check: Check, options: Options, placement: Placement) -> None:
@@ -58,11 +58,15 @@ class ArraySource:
             self._data = Rows(batches.check_equal_rows(arrays, "data"))
         else:
             self._data = batches.check_rows(check, "data", data, placement)
-        self.rows, self.known = len(self._data), self._data.arrays
+        self.rows = len(self._data)
         self.batch_size = min(options.batch_size or self.rows, self.rows)
         for _ in self.blocks() if self.streamed else ():
             pass  # bad data is refused before the first step
         self.first = self._take(slice(0, self.batch_size))
+
+    def check_targets(self, check: TargetCheck) -> None:
+        """Apply `check` to all the data."""
+        check("data", self._data.arrays)
 
     def blocks(self) -> Iterator[Batch]:
         """Yield all the rows in order, checked, without holding many at once."""

@@ -1,8 +1,11 @@
-"""What a loss function gets for a masked target, and the refusal of one that it does not mask."""
+"""What a loss function gets for a masked target, and the refusal of one that it would misread.
+
+A loss function is never called to find that out. Its trace is read instead.
+"""
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -24,13 +27,19 @@ _LAYOUTS = (
     *("reshape", "squeeze", "broadcast_in_dim", "transpose", "slice", "convert_element_type"),
     *("reshard", "sharding_constraint"),
 )
-_WEIGHTS = "nnlab_weights"  # names them in a trace, where a loss function gets them
+_TARGETS, _WEIGHTS = "nnlab_targets", "nnlab_weights"  # their names in a loss function's trace
+
+TargetCheck: TypeAlias = Callable[[str, Batch], None]  # (its name in messages, the data)
 
 
 def call_with_masked_targets(function: Any, params: Any, batch: Batch, key: Key) -> Any:
     """Call a loss function with 0 for each NaN or infinity among the masked targets."""
+
+    def fill(y: jax.Array) -> jax.Array:
+        return checkpoint_name(fill_masked(y, batch.weights), _TARGETS) if is_float(y) else y
+
     if batch.weights is not None:
-        y = jax.tree.map(lambda array: fill_masked(array, batch.weights), batch.y)
+        y = jax.tree.map(fill, batch.y)
         batch = Batch(batch.x, y, checkpoint_name(batch.weights, _WEIGHTS))
     return function(params, batch, key)
 
@@ -44,41 +53,93 @@ def fill_masked(y: Any, weights: Any) -> Any:
     return xp.where(expand(weights == 0, y) & ~xp.isfinite(y), 0, y)
 
 
-def refuse_unmasked_targets(name: str, program: Program, data: Batch) -> None:
-    """Refuse a target that stands for a missing one, if the loss function would learn from it.
+def make_target_check(program: Program, like: Batch) -> TargetCheck:
+    """Return a function that refuses the missing targets which the loss function would misread.
 
-    The last argument of `program` is a batch of `data`.
+    The last argument of `program` is a batch with the structure of `like`.
     """
-    refuse = _refuse_wrapped_labels if data.weights is None else _refuse_ignored_weights
-    refuse(name, program.computation.jaxpr, data)
+    jaxpr = program.computation.jaxpr
+    reads_weights, counts_nans = _use_of_weights(jaxpr)
+    lowest = _lowest_wrapped_label(jaxpr, like)
+
+    def check(name: str, data: Batch) -> None:
+        if data.weights is not None and not reads_weights:
+            _refuse_nans(name, data, "it never reads its weights. Mask the losses with them")
+        if counts_nans:
+            remedy = "Find missing targets by weights == 0, and not by isnan or nanmean"
+            _refuse_nans(name, data, f"it also looks for such values. {remedy}")
+        if lowest < 0:
+            _refuse_negative_labels(name, data.y, data.weights if reads_weights else None, lowest)
+
+    return check
 
 
-def _refuse_ignored_weights(name: str, jaxpr: Jaxpr, data: Batch) -> None:
-    """Refuse a masked NaN if the function never reads its weights, and so would use the 0."""
-    reads = list[bool]()
-
-    def rule(eqn: JaxprEqn, marks: list[Any]) -> Any:
-        reads.append(any(marks))
-        return eqn.primitive.name == "name" and eqn.params["name"] == _WEIGHTS
-
-    _propagate(jaxpr, [], rule)
-    for y in () if any(reads) else map(gather, filter(is_float, jax.tree.leaves(data.y))):
+def _refuse_nans(name: str, data: Batch, reason: str) -> None:
+    for y in map(gather, filter(is_float, jax.tree.leaves(data.y))):
         if index := first_where(y, lambda block: ~np.isfinite(block)):
             raise ValueError(
                 f"{name}: y holds {y[index]} at {describe_index(index)}, which the loss function "
-                "gets as 0, but it never reads its weights. Mask the losses with them"
+                f"gets as 0, but {reason}"
             )
 
 
-def _refuse_wrapped_labels(name: str, jaxpr: Jaxpr, data: Batch) -> None:
-    """Refuse a negative label, such as −100, that nothing masks and that is used as an index.
+def _refuse_negative_labels(name: str, y: Any, weights: Any, lowest: float) -> None:
+    labels = gather(jax.tree.leaves(y)[0])
+    if weights is not None:
+        counts = gather(weights).reshape(-1, 1) != 0
+        labels = np.where(counts, labels.reshape(len(counts), -1), 0).reshape(labels.shape)
+    if index := first_where(labels, lambda block: (block < 0) & (block >= lowest)):
+        raise ValueError(
+            f"{name}: y holds {labels[index]} at {describe_index(index)}, which the loss "
+            "function uses as an index, so that it would count as a class. Index with "
+            "jnp.maximum(y, 0) and mask the losses with y >= 0"
+        )
 
-    JAX counts such an index from the end, so the model would learn it as a real class. With
-    several inputs, one of them may be a mask.
+
+def _use_of_weights(jaxpr: Jaxpr) -> tuple[bool, bool]:
+    """Return whether the function reads its weights, and whether it counts NaNs in its targets.
+
+    A test for NaN is harmless if the weights mask its result, as in `weights * nan_to_num(y)`. It
+    is a count if its result is first summed over what the weights tell apart, as in `nanmean`.
     """
-    x, y = jax.tree.leaves(data.x), jax.tree.leaves(data.y)
+    reads, counts, sizes = list[bool](), list[bool](), list[int]()
+
+    def rule(eqn: JaxprEqn, operands: list[Any]) -> set[str]:
+        name, marks = eqn.primitive.name, set[str]().union(*filter(None, operands))
+        size = sum(getattr(var.aval, "size", 0) for var in eqn.outvars)
+        if name == "name" and eqn.params["name"] in (_TARGETS, _WEIGHTS):
+            sizes.extend([size] if eqn.params["name"] == _WEIGHTS else [])
+            return {eqn.params["name"]}
+        reads.append(_WEIGHTS in marks)
+        if _TARGETS in marks and size > 1 and _tests_for_nan(eqn):
+            return {"tested"}
+        if _WEIGHTS in marks:
+            return marks - {"tested"}
+        is_reduced = name.startswith("reduce_") and size < max(sizes, default=0)
+        counts.append("tested" in marks and is_reduced)
+        return marks
+
+    _propagate(jaxpr, [], rule)
+    return any(reads), any(counts)
+
+
+def _tests_for_nan(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` is the comparison in `isnan`, `isinf` or `isfinite`."""
+    if eqn.primitive.name not in ("eq", "ne"):
+        return eqn.primitive.name == "is_finite"
+    left, right = eqn.invars
+    return left is right or (isinstance(right, Literal) and bool(np.isinf(right.val).any()))
+
+
+def _lowest_wrapped_label(jaxpr: Jaxpr, like: Batch) -> float:
+    """Return the lowest label that would count as a class, which is 0 if no negative one would.
+
+    JAX counts a negative index, such as −100, from the end. With several inputs, one of them may be
+    a mask. If JAX comes to trace indexing in another way, this refuses nothing, and a test fails.
+    """
+    x, y = jax.tree.leaves(like.x), jax.tree.leaves(like.y)
     if len(x) != 1 or len(y) != 1 or y[0].dtype.kind != "i":
-        return
+        return 0
     uses, lengths = list[str](), list[float]()
 
     def rule(eqn: JaxprEqn, marks: list[Any]) -> Any:
@@ -95,16 +156,10 @@ def _refuse_wrapped_labels(name: str, jaxpr: Jaxpr, data: Batch) -> None:
         lengths.extend(numbers if name == "add" else [])
         return "index" if name == "select_n" else None
 
-    _propagate(jaxpr, ["label"], rule)
+    _propagate(jaxpr, ["label"] if like.weights is None else ["label", None], rule)
     # `table[i]` is traced as `table[select(i < 0, i, i + len(table))]`. Any other use may mask.
-    if uses and uses == ["lt", "add", "select_n"] * (len(uses) // 3):
-        labels, lowest = gather(y[0]), -float(max(lengths, default=math.inf))
-        if index := first_where(labels, lambda block: (block < 0) & (block >= lowest)):
-            raise ValueError(
-                f"{name}: y holds {labels[index]} at {describe_index(index)}, which the loss "
-                "function uses as an index, so that it would count as a class. Index with "
-                "jnp.maximum(y, 0) and mask the losses with y >= 0"
-            )
+    is_only_index = uses and uses == ["lt", "add", "select_n"] * (len(uses) // 3)
+    return -float(max(lengths, default=math.inf)) if is_only_index else 0
 
 
 def _propagate(jaxpr: Jaxpr, last: list[Any], rule: Callable[..., Any]) -> list[Any]:

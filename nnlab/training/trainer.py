@@ -23,7 +23,7 @@ from nnlab.training.placement import read_under
 from nnlab.training.sources import Position
 from nnlab.training.start import check_finite, count_members, first_run, first_state, make_config
 from nnlab.training.step import State
-from nnlab.training.target_use import refuse_unmasked_targets
+from nnlab.training.target_use import make_target_check
 from nnlab.training.task import STEP_ARGUMENTS, float_dtype, is_float, widen_floats
 from nnlab.training.tracing import StepPrograms
 
@@ -130,7 +130,7 @@ class Trainer:
         programs = self.programs.for_batch(self.source.first, size)
         self.programs.for_batch(self.source.first, self.source.rows % size or size)
         if not isinstance(task, ObjectiveTask):
-            refuse_unmasked_targets("data", programs[0], self.source.known)
+            self.source.check_targets(make_target_check(programs[0], self.source.first))
         self.validation = []
         if options.validation is not None:
             args = shapes[0]["strengths"], shapes[1].params

@@ -183,6 +183,48 @@ def test_a_masked_nan_is_zero_for_a_loss_that_reads_its_weights_and_refused_for_
         nnlab.fit(unweighted, 1.0, data, **STILL)
 
 
+@pytest.mark.parametrize(
+    "mean",
+    [
+        lambda losses, y: jnp.nanmean(losses),
+        lambda losses, y: jnp.nanmean(losses, 1).mean(),
+        lambda losses, y: losses.sum() / (~jnp.isnan(y)).sum(),
+        lambda losses, y: losses.sum() / jnp.isfinite(y).sum(),
+        lambda losses, y: losses.sum() / (3 - jnp.isinf(y).sum()),
+    ],
+)
+def test_a_masked_nan_is_refused_for_a_loss_that_counts_them(mean):
+    def loss(w, x, y, key, weights):
+        return mean(weights * (w * x - y) ** 2, y)
+
+    data = [[1.0, 2, 50]], [[1, 4, np.nan]], [[1, 1, 0]]
+    with pytest.raises(ValueError, match=r"y holds nan at row 0.*weights == 0"):
+        nnlab.evaluate(loss, 1.0, data)
+    with pytest.raises(ValueError, match=r"y holds nan at row 0.*weights == 0"):
+        nnlab.fit(loss, 1.0, data, **STILL)
+
+
+def test_a_test_for_nan_that_the_weights_mask_is_accepted():
+    def loss(w, x, y, key, weights):
+        error = w * x - jnp.nan_to_num(y)
+        return (weights * (jnp.logaddexp(error, -error) + error**2).sum(1)).sum()
+
+    data = [[1.0, 2], [3, 4]], [[1, 2], [np.nan, np.inf]], [1, 0]
+    history = nnlab.fit(loss, 1.0, data, validation=data, **STILL).history
+    assert (history["loss"], history["val_loss"]) == pytest.approx([2 * np.log(2)] * 2)
+
+
+def test_a_negative_label_is_refused_under_a_weight_and_in_a_later_batch():
+    def loss(logits, x, y, key, weights):
+        return (weights * logits[x, y]).sum()
+
+    logits, x, y = np.ones((1, 3), "f4"), np.zeros(2, int), np.array([2, -1])
+    batches = [(x, y, np.array([1, 0])), (x, y, np.array([1, 1]))]
+    with pytest.raises(ValueError, match="batch 1 of epoch 0: y holds -1 at row 1") as caught:
+        nnlab.fit(loss, logits, batches, **STILL)
+    assert caught.value.result.state.step == 1
+
+
 def test_a_negative_label_that_would_count_as_a_class_is_refused():
     def bare(logits, x, y, key):
         return optax.softmax_cross_entropy_with_integer_labels(logits[x], y).mean()
