@@ -63,7 +63,8 @@ from nnlab.models.storage import load, save
 from nnlab.models.subspaces import ordered_components, principal_angles
 from nnlab.models.transformer import transformer
 from nnlab.networks.activity import GaussianKL, KLSparsity
-from nnlab.networks.losses import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy, SquaredError
+from nnlab.networks.cross_entropy import SigmoidCrossEntropy, SoftmaxCrossEntropy
+from nnlab.networks.losses import Loss, SquaredError
 from nnlab.networks.network import Network
 from nnlab.networks.objective import Objective
 from nnlab.networks.padded import Padded

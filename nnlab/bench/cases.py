@@ -23,7 +23,8 @@ from nnlab.layers.reshape import Flatten
 from nnlab.models.autoencoder import autoencoder
 from nnlab.models.mlp import mlp
 from nnlab.models.transformer import transformer
-from nnlab.networks.losses import SoftmaxCrossEntropy, SquaredError
+from nnlab.networks.cross_entropy import SoftmaxCrossEntropy
+from nnlab.networks.losses import SquaredError
 from nnlab.networks.network import Network
 from nnlab.networks.nodes import nodes_with_params
 from nnlab.networks.objective import METHODS, Objective

@@ -19,8 +19,9 @@ from nnlab._support.arrays import Shape
 from nnlab.layers.shapes import example_shapes
 from nnlab.networks import terms
 from nnlab.networks.batch import Batch, apply_weights, call_per_position
+from nnlab.networks.cross_entropy import SoftmaxCrossEntropy
 from nnlab.networks.dataflow import entry_at, list_entries, map_entries
-from nnlab.networks.losses import Loss, SoftmaxCrossEntropy
+from nnlab.networks.losses import Loss
 from nnlab.networks.objective import Objective
 from nnlab.networks.padded import take_rows
 from nnlab.networks.passes import Cotangents, Tape

@@ -14,7 +14,7 @@ from nnlab.layers.dense import Dense
 from nnlab.layers.masks import zero_padding
 from nnlab.layers.noise import Noise, Sample
 from nnlab.models.compose import NetAndParams, assemble, stack
-from nnlab.networks.losses import SigmoidCrossEntropy
+from nnlab.networks.cross_entropy import SigmoidCrossEntropy
 from nnlab.networks.network import Network
 from nnlab.networks.nodes import Node, nodes_by_path, reads_sequences, root_node, top_level_nodes
 from nnlab.networks.objective import Objective

@@ -16,7 +16,8 @@ from nnlab.layers.base import Layer
 from nnlab.layers.dense import Dense
 from nnlab.models.autoencoder import split_at_code
 from nnlab.models.compose import assemble
-from nnlab.networks.losses import Loss, SigmoidCrossEntropy, SquaredError
+from nnlab.networks.cross_entropy import SigmoidCrossEntropy
+from nnlab.networks.losses import Loss, SquaredError
 from nnlab.networks.network import Network
 from nnlab.networks.nodes import Node, nodes_by_path, top_level_nodes
 from nnlab.networks.objective import Method, Objective

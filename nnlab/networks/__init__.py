@@ -7,6 +7,7 @@ A good order in which to read the package:
     inputs.py        checking a user's data; padded.py has `Padded` and helpers for pytrees of data
     passes.py        the forward pass, and the hand-written backward pass
     objective.py     `Objective`: a network, a loss (losses.py) and penalties (penalties.py)
+    cross_entropy.py the losses for classification
     terms.py         the terms of the objective, and their hand-written derivatives
     weighting.py     which weights and masks apply to each term
     gradients.py     the gradient by "backprop" and by "autodiff"

@@ -20,8 +20,8 @@ from nnlab.layers.dense import Dense
 from nnlab.layers.masks import zero_padding
 from nnlab.layers.tree import walk_backward
 from nnlab.networks.batch import Batch
+from nnlab.networks.cross_entropy import SoftmaxCrossEntropy
 from nnlab.networks.layout import root_for
-from nnlab.networks.losses import SoftmaxCrossEntropy
 from nnlab.networks.nodes import Node, top_level_nodes
 from nnlab.networks.output_layer import PositionScores, count_blocks, score_in_blocks
 from nnlab.networks.passes import Tape, forward_pass, record_batch

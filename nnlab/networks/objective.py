@@ -20,10 +20,11 @@ from nnlab.layers.reshape import Flatten, Reshape, TakePosition, Upsample2D
 from nnlab.networks.activity import check_activity
 from nnlab.networks.batch import Batch
 from nnlab.networks.blocked import record_losses
+from nnlab.networks.cross_entropy import SigmoidCrossEntropy, SoftmaxCrossEntropy
 from nnlab.networks.dataflow import entry_at, list_entries, map_entries, propagate
 from nnlab.networks.gradients import forward_backward, gradient_pass
 from nnlab.networks.inputs import check_inputs, check_key, check_x
-from nnlab.networks.losses import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy
+from nnlab.networks.losses import Loss
 from nnlab.networks.network import Network
 from nnlab.networks.nodes import root_node
 from nnlab.networks.parameters import check_params

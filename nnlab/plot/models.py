@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from nnlab._support.arrays import Params, Shape, as_array, as_rows, at_path, named_leaves
 from nnlab.models.pca import PCA
-from nnlab.networks.losses import SigmoidCrossEntropy, SoftmaxCrossEntropy
+from nnlab.networks.cross_entropy import SigmoidCrossEntropy, SoftmaxCrossEntropy
 from nnlab.networks.network import Network
 from nnlab.networks.nodes import nodes_with_params, top_level_nodes
 from nnlab.networks.objective import Objective

@@ -28,7 +28,8 @@ from nnlab.layers.pooling import AvgPool2D, GlobalAvgPool, MaxPool2D
 from nnlab.layers.recurrent import GRU, LSTM, RNN
 from nnlab.layers.reshape import Flatten, Reshape, Select, TakePosition, Upsample2D
 from nnlab.networks.activity import GaussianKL, KLSparsity
-from nnlab.networks.losses import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy, SquaredError
+from nnlab.networks.cross_entropy import SigmoidCrossEntropy, SoftmaxCrossEntropy
+from nnlab.networks.losses import Loss, SquaredError
 from nnlab.networks.network import Network
 from nnlab.networks.objective import Method, Objective
 from nnlab.networks.padded import Padded

@@ -17,7 +17,8 @@ from nnlab.compilation.programs import run_once, trace_program
 from nnlab.layers.noise import MaskingNoise
 from nnlab.models.autoencoder import autoencoder
 from nnlab.models.mlp import mlp
-from nnlab.networks.losses import SoftmaxCrossEntropy, SquaredError
+from nnlab.networks.cross_entropy import SoftmaxCrossEntropy
+from nnlab.networks.losses import SquaredError
 from nnlab.networks.objective import Method, Objective
 from nnlab.networks.penalties import L1, L2, WeightElimination
 from nnlab.tables.problem import Data, Problem

@@ -18,11 +18,11 @@ from nnlab.layers.shapes import list_shapes
 from nnlab.networks import activity, terms
 from nnlab.networks.batch import Batch, apply_weights, batch_mean
 from nnlab.networks.blocked import record_losses, with_logits
+from nnlab.networks.cross_entropy import SigmoidCrossEntropy
 from nnlab.networks.dataflow import entry_at, list_entries
 from nnlab.networks.gradients import gradient_pass
 from nnlab.networks.inputs import check_data
 from nnlab.networks.layout import root_for
-from nnlab.networks.losses import SigmoidCrossEntropy
 from nnlab.networks.nodes import nodes_with_params
 from nnlab.networks.objective import Key, Objective
 from nnlab.networks.padded import Padded, count_rows, list_arrays, masks_of, take_rows
