@@ -10,23 +10,16 @@ import jax
 
 from nnlab._support import arguments
 from nnlab._support.arrays import Params, dtype_of
-from nnlab.layers.activations import Linear, Sigmoid
-from nnlab.layers.base import Layer
-from nnlab.layers.containers import Parallel
 from nnlab.layers.masks import zero_padding
-from nnlab.layers.noise import Dropout
-from nnlab.layers.pooling import AvgPool2D, GlobalAvgPool, MaxPool2D
-from nnlab.layers.reshape import Flatten, Reshape, TakePosition, Upsample2D
 from nnlab.networks.activity import check_activity
 from nnlab.networks.batch import Batch
 from nnlab.networks.blocked import record_losses
-from nnlab.networks.cross_entropy import SigmoidCrossEntropy, SoftmaxCrossEntropy
-from nnlab.networks.dataflow import entry_at, list_entries, map_entries, propagate
+from nnlab.networks.dataflow import map_entries
 from nnlab.networks.gradients import forward_backward, gradient_pass
 from nnlab.networks.inputs import check_inputs, check_key, check_x
+from nnlab.networks.loss_checks import check_loss, check_output_suits_loss
 from nnlab.networks.losses import Loss
 from nnlab.networks.network import Network
-from nnlab.networks.nodes import root_node
 from nnlab.networks.parameters import check_params
 from nnlab.networks.passes import record_tape, run_compiled, run_pass
 from nnlab.networks.penalties import Penalty
@@ -37,11 +30,6 @@ Method: TypeAlias = Literal["backprop", "autodiff"]
 METHODS: tuple[Method, ...] = ("backprop", "autodiff")
 Key: TypeAlias = jax.Array | None
 
-# A sigmoid's output is still in [0, 1] after these layers, at inference.
-_RANGE_PRESERVING = (
-    *(Linear, Dropout, Flatten, Reshape, TakePosition),
-    *(MaxPool2D, AvgPool2D, GlobalAvgPool, Upsample2D),
-)
 # Training does not call these methods, so it would ignore a subclass's versions.
 _FINAL_METHODS = ("value", "value_and_grad", "trace")
 _OVERRIDE_REMEDY = (
@@ -99,7 +87,7 @@ class Objective:
 
     def __post_init__(self) -> None:
         arguments.spec("net", self.net, Network, "nnlab.mlp((64, 32, 10))")
-        object.__setattr__(self, "loss", _check_loss("loss", self.loss, self.net.output_shape))
+        object.__setattr__(self, "loss", check_loss("loss", self.loss, self.net.output_shape))
         if isinstance(self.penalty, list):
             object.__setattr__(self, "penalty", tuple(self.penalty))
         for penalty in weight_penalties(self):
@@ -113,7 +101,7 @@ class Objective:
                     "pass it as activity={path: term}"
                 )
         object.__setattr__(self, "activity", check_activity(self.activity, self.net))
-        _check_output_suits_loss(self.net, self.loss)
+        check_output_suits_loss(self.net, self.loss)
 
     def value(
         self, params: Params, x: Any, y: Any, key: Key = None, *, weights: Any = None
@@ -345,49 +333,3 @@ def check_objective(objective: Any) -> None:
         raise ValueError(
             f"objective must be an nnlab.Objective(net, loss), got a {type(objective).__name__}"
         )
-
-
-def _check_loss(name: str, loss: Any, shape: Any) -> Any:
-    """Check that there is one loss for each output, and return them in plain dicts."""
-    if not isinstance(shape, dict):
-        if isinstance(loss, Mapping):
-            raise ValueError(
-                f"{name} is a dict, but the network gives one array there; end it in "
-                'Parallel({...}, combine="dict") for several outputs'
-            )
-        arguments.spec(name, loss, Loss, "nnlab.SquaredError()")
-        return loss
-    if not isinstance(loss, Mapping) or set(loss) != set(shape):
-        raise ValueError(
-            f"{name} must be a dict with a loss for each of the network's outputs, {list(shape)}; "
-            f"got {loss!r}"
-        )
-    return {key: _check_loss(f"{name}[{key!r}]", loss[key], shape[key]) for key in loss}
-
-
-def _ends_in_sigmoid(net: Network) -> Any:
-    """Return, for each of the network's outputs, whether any of it comes from a `Sigmoid`."""
-
-    def compute(path: str, layer: Layer, inputs: list[Any]) -> bool:
-        is_concat = isinstance(layer, Parallel) and layer.combine == "concat"
-        keeps_range = is_concat or type(layer) in _RANGE_PRESERVING
-        return isinstance(layer, Sigmoid) or (keeps_range and any(inputs))
-
-    return propagate(root_node(net).layer, False, compute)
-
-
-def _check_output_suits_loss(net: Network, losses: Any) -> None:
-    for keys, loss in list_entries(losses):
-        if not isinstance(loss, SigmoidCrossEntropy | SoftmaxCrossEntropy):
-            continue
-        name = f"net's output {'.'.join(keys)!r}" if keys else "net"
-        if entry_at(_ends_in_sigmoid(net), keys):
-            raise ValueError(
-                f"{type(loss).__name__} takes logits, but {name} ends in a Sigmoid, which would "
-                "squash them twice; remove it (output=None) and get probabilities from predict"
-            )
-        if isinstance(loss, SoftmaxCrossEntropy) and entry_at(net.output_shape, keys)[-1] == 1:
-            raise ValueError(
-                f"{name} has one output, and a softmax over one logit is always 1; give it one "
-                "output per class, or use SigmoidCrossEntropy"
-            )
