@@ -23,6 +23,7 @@ from nnlab._support.arrays import Shape
 from nnlab.layers.matmul import sum_outer_products
 
 _MEMORY_COST = 16  # writing an element and reading it again takes as long as so many multiply-adds
+_ROUNDING_MARGIN = 128  # times the rounding error of the Gram identity, which is about one ulp
 
 
 @jax.tree_util.register_dataclass
@@ -121,6 +122,25 @@ def squared_norms(gradients: Gradients) -> jax.Array:
         return inner_products(alone, alone)[0, 0]
 
     return jax.vmap(of_example, 1)(gradients)
+
+
+def smallest_resolved_square(gradients: Gradients) -> jax.Array | float:
+    """Return, for each example, the value below which `squared_norms` may be mostly rounding.
+
+    The Gram identity adds terms whose sizes sum to (Σₜ ‖aₜ‖ ‖δₜ‖)², and its error is relative to
+    that sum. If the positions nearly cancel, the squared norm itself is far smaller.
+    """
+    if not isinstance(gradients, OuterProducts) or _norms_form(gradients):
+        return 0.0
+    if sum(right.shape[2] for _, right in gradients.uses) == 1:  # one term cannot cancel
+        return 0.0
+
+    def length(factor: jax.Array) -> Any:
+        return 1 if _is_lookup(factor) else jnp.linalg.norm(factor, axis=-1)
+
+    sizes = add((length(left) * length(right)).sum(2) for left, right in gradients.uses)
+    squares = jax.lax.stop_gradient(jnp.square(sizes).sum((0, 2)))
+    return _ROUNDING_MARGIN * float(jnp.finfo(squares.dtype).eps) * squares
 
 
 def inner_products(first: Gradients, second: Gradients, full: bool = False) -> jax.Array:

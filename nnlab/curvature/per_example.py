@@ -3,14 +3,20 @@
 Unlike the rest of the package, these functions also work in training mode, on one batch.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from nnlab._support.arrays import Params, cast, dtype_of, named_leaves, widen_to_float32
-from nnlab.curvature import backprop, outer_products
+from nnlab._support.arrays import (
+    Params,
+    at_least_float32,
+    cast,
+    dtype_of,
+    named_leaves,
+    widen_to_float32,
+)
+from nnlab.curvature import backprop, blocks, outer_products
 from nnlab.curvature.noise import map_tapes
 from nnlab.curvature.outer_products import Gradients, add
 from nnlab.layers.masks import fill_padding
@@ -36,19 +42,29 @@ def gradients(
     tape = record_batch(net, params, batch, key, training)
     cotangents = _cotangents(objective, tape, batch)
     if not _can_run_examples_alone(net, tape):
-        return _map_over_examples(net, tape, cotangents, lambda grads: grads)
-    by_name = {k: outer_products.form(v)[0] for k, v in _backward(net, tape, cotangents)[1].items()}
-    return to_tree(by_name, params, count_rows(batch))
+        rows = jnp.arange(count_rows(batch))
+        return jax.lax.map(lambda row: _gradient_of_row(net, tape, cotangents, row), rows)
+    _, records = backprop.describe_layers(net, tape, cotangents)
+    by_name = backprop.collect_gradients(net, take_rows(records, None))
+    formed = {name: outer_products.form(each)[0] for name, each in by_name.items()}
+    return to_tree(formed, params, count_rows(batch))
 
 
 def norms(objective: Objective, params: Params, batch: Batch, key: Key) -> jax.Array:
     """Return the norm of each example's gradient, (N,)."""
+    net = objective.net
 
     def of_block(block: Batch, tape: Tape) -> tuple[None, jax.Array]:
         cotangents = _cotangents(objective, tape, block)
-        return None, _norms_and_gradients(objective.net, tape, cotangents, params)[0]
+        if _can_run_examples_alone(net, tape):
+            return None, _norms_and_gradients(net, tape, cotangents, params)[0]
 
-    return map_tapes(of_block, objective.net, params, batch, key)[1]
+        def norm_of_row(row: jax.Array) -> jax.Array:
+            return _norm(_gradient_of_row(net, tape, cotangents, row), params)
+
+        return None, jax.lax.map(norm_of_row, jnp.arange(count_rows(block)))
+
+    return map_tapes(of_block, net, params, batch, key)[1].astype(dtype_of(params))
 
 
 def clipped_mean(
@@ -58,19 +74,23 @@ def clipped_mean(
 
     Frozen arrays do not count towards the norms.
     """
-    net = objective.net
+    net, trained = objective.net, select_frozen(objective.net, params, frozen=False)
 
     def sum_block(block: Batch, tape: Tape) -> tuple[tuple[jax.Array, Params], None]:
         cotangents = _cotangents(objective, tape, block)
-        trained = select_frozen(net, params, frozen=False)
-        norms, by_name = _norms_and_gradients(net, tape, cotangents, trained)
-        factors = limit / jnp.maximum(norms, limit)
-        if by_name is None:
-            scaled = [(path, _scale_rows(delta, factors)) for path, delta in cotangents]
-            grads = assemble_grads(net, backward_pass(net, tape, scaled)[1])
-        else:
+
+        def clip_row(rows_of_one: jax.Array) -> Params:
+            grads = widen_to_float32(_gradient_of_row(net, tape, cotangents, rows_of_one[0]))
+            factor = limit / jnp.maximum(_norm(grads, trained), limit)
+            return jax.tree.map(lambda array: factor * array, grads)
+
+        if _can_run_examples_alone(net, tape):
+            norms, by_name = _norms_and_gradients(net, tape, cotangents, trained, never_less=True)
+            factors = limit / jnp.maximum(norms, limit)
             sums = {k: outer_products.weighted_sum(each, factors) for k, each in by_name.items()}
             grads = to_tree(sums, params)
+        else:
+            grads = blocks.sum_blocks(clip_row, jnp.arange(count_rows(block)), 1)
         # In bfloat16, a running total would soon be too large for one more block to change it.
         values, grads = widen_to_float32((terms.example_terms(objective, tape, block), grads))
         return (add(values.values()).sum(), grads), None
@@ -108,26 +128,18 @@ def _cotangents(objective: Objective, tape: Tape, batch: Batch) -> Cotangents:
     return terms.term_cotangents(objective, tape, batch)
 
 
-def _backward(
-    net: Network, tape: Tape, cotangents: Cotangents
-) -> tuple[Tape, dict[str, Gradients]]:
-    tape, records = backprop.describe_layers(net, tape, cotangents)
-    return tape, backprop.collect_gradients(net, take_rows(records, None))
-
-
 def _norms_and_gradients(
-    net: Network, tape: Tape, cotangents: Cotangents, counted: Params
-) -> tuple[jax.Array, dict[str, Gradients] | None]:
-    """Return the norms over the arrays in `counted`, and the gradients if one pass gave them."""
+    net: Network, tape: Tape, cotangents: Cotangents, counted: Params, never_less: bool = False
+) -> tuple[jax.Array, dict[str, Gradients]]:
+    """Return the norms over the arrays in `counted`, and the gradients, from one backward pass.
+
+    Both are in at least float32, since the Gram identity loses half the digits where positions
+    cancel. With `never_less`, a norm that rounding hides even then is overestimated.
+    """
+    tape, records = backprop.describe_layers(net, tape, cotangents)
+    by_name = backprop.collect_gradients(net, take_rows(_widen_floats(records), None))
     names = set(named_leaves(counted))
-    zeros = jnp.zeros(count_rows(tape[""].output), dtype_of(cotangents[0][1]))
-    if not _can_run_examples_alone(net, tape):
-
-        def squared_norm(grads: Params) -> Any:
-            return sum((g * g).sum() for name, g in named_leaves(grads).items() if name in names)
-
-        return jnp.sqrt(zeros + _map_over_examples(net, tape, cotangents, squared_norm)), None
-    tape, by_name = _backward(net, tape, cotangents)
+    zeros = jnp.zeros(count_rows(tape[""].output), at_least_float32(dtype_of(cotangents[0][1])))
     squares, tied = [zeros], {path for pair in net.ties for path in pair}
     for node in nodes_with_params(net):
         own = {f"{node.name}.{name}" for name in named_leaves(node.stored_shapes)}
@@ -139,12 +151,28 @@ def _norms_and_gradients(
                 if asks_for(node.layer, "mask")
                 else fill_padding(entry.x, entry.context.mask)
             )
-            if (shortcut := node.layer.example_squares(x, entry.delta)) is not None:
+            shortcut = node.layer.example_squares(*_widen_floats((x, entry.delta)))
+            if shortcut is not None:
                 squares.append(shortcut)
                 names -= own
-    squares += [outer_products.squared_norms(g) for name, g in by_name.items() if name in names]
-    # The Gram identity adds terms of both signs, so rounding can take a sum of 0 below it.
+    for each in (each for name, each in by_name.items() if name in names):
+        # The Gram identity adds terms of both signs, so rounding can take a sum of 0 below it.
+        least = outer_products.smallest_resolved_square(each) if never_less else 0
+        squares.append(jnp.maximum(outer_products.squared_norms(each), least))
     return jnp.sqrt(jnp.maximum(add(squares), 0)), by_name
+
+
+def _norm(grads: Params, counted: Params) -> jax.Array:
+    """Return the norm of one example's gradient over the arrays in `counted`."""
+    by_name = named_leaves(_widen_floats(grads))
+    return jnp.sqrt(sum(jnp.square(by_name[name]).sum() for name in named_leaves(counted)))
+
+
+def _widen_floats(tree: Any) -> Any:
+    """Cast the floating-point arrays to at least float32, and leave tokens as they are."""
+    return jax.tree.map(
+        lambda a: widen_to_float32(a) if jnp.issubdtype(a.dtype, jnp.floating) else a, tree
+    )
 
 
 def _can_run_examples_alone(net: Network, tape: Tape) -> bool:
@@ -159,22 +187,14 @@ def _can_run_examples_alone(net: Network, tape: Tape) -> bool:
     )
 
 
-def _scale_rows(tree: Any, factors: jax.Array) -> Any:
-    return jax.tree.map(lambda array: apply_weights(array, factors), tree)
+def _gradient_of_row(net: Network, tape: Tape, cotangents: Cotangents, row: jax.Array) -> Params:
+    """Return one example's gradient, from a backward pass over the whole batch.
 
-
-def _map_over_examples(
-    net: Network, tape: Tape, cotangents: Cotangents, function: Callable[[Params], Any]
-) -> Any:
-    """Stack `function(an example's gradient)` over the examples.
-
-    For each example, this runs a backward pass over the whole batch in which all the other
-    examples' cotangents are zero. That is slow, but it is correct for any layer.
+    All the other examples' cotangents are zero in it. That is slow, but correct for any layer.
     """
-    numbers = jnp.arange(count_rows(tape[""].output))
-
-    def for_example(i: jax.Array) -> Any:
-        only_i = [(path, _scale_rows(delta, numbers == i)) for path, delta in cotangents]
-        return function(assemble_grads(net, backward_pass(net, tape, only_i)[1]))
-
-    return jax.lax.map(for_example, numbers)
+    is_chosen = jnp.arange(count_rows(tape[""].output)) == row
+    chosen = [
+        (path, jax.tree.map(lambda array: apply_weights(array, is_chosen), delta))
+        for path, delta in cotangents
+    ]
+    return assemble_grads(net, backward_pass(net, tape, chosen)[1])

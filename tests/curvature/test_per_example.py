@@ -67,3 +67,34 @@ def test_a_shortcut_need_not_be_finite_at_the_padding():
     x = nnlab.Padded(x, np.array([[True, False], [True, True]]))
     expected = abs(objective.per_example_grads(params, x, y)["inversegain1"]["g"])
     assert_close(objective.per_example_grad_norms(params, x, y), expected, 1e-5)
+
+
+def nearly_cancelling(layers, dtype, gap):
+    """Each example has two positions of one input, whose large δ cancel but for a share `gap`."""
+    objective, params, x, _ = problem(layers, (2, 48), rows=8, dtype=dtype)
+    rng = np.random.default_rng(0)
+    x, y = np.repeat(x[:, :1], 2, 1), 100 * rng.standard_normal((8, 1, 48))
+    y = np.concatenate([y, -y * (1 + gap * rng.standard_normal(y.shape))], 1)
+    params["dense1"]["w"] *= 0
+    return objective, params, x.astype(dtype), y.astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_norms_in_half_precision_when_the_positions_nearly_cancel(dtype):
+    objective, params, x, y = nearly_cancelling([nnlab.Dense(48, bias=False)], dtype, 0.02)
+    exact = np.linalg.norm(x.astype(float).mT @ y.astype(float), axis=(1, 2))
+    norms = objective.per_example_grad_norms(params, x, y)
+    assert norms.dtype == dtype
+    np.testing.assert_allclose(np.asarray(norms, float), exact, rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("after", "dtype", "gap"),
+    [([], jnp.bfloat16, 0.01), ([], jnp.float32, 1e-4), ([Gain()], jnp.bfloat16, 0.002)],
+)
+def test_clipping_bounds_a_gradient_whose_positions_nearly_cancel(after, dtype, gap):
+    objective, params, x, y = nearly_cancelling([nnlab.Dense(48, bias=False), *after], dtype, gap)
+    rule = jax.jit(lambda *example: nnlab.clip_per_example(0.01)(objective, params, *example)[1])
+    for example in zip(x[:, None], y[:, None], strict=True):
+        norm = np.linalg.norm(np.asarray(rule(*example)["dense1"]["w"], float))
+        assert 1e-4 < norm < 0.0101
