@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 from nnlab._support import arguments
-from nnlab._support.arrays import Params, nest, replace_leaves
+from nnlab._support.arrays import Params, nest, replace_leaves, widen_to_float32
 from nnlab.layers.embedding import Embedding, Positions
 from nnlab.networks.network import Network
 from nnlab.networks.nodes import nodes_with_params
@@ -64,8 +64,9 @@ def max_norm(net: Network, limit: float) -> optax.GradientTransformation:
 
     def bound(w: jax.Array, count: jax.Array, is_embedding: bool) -> jax.Array:
         axes = 1 if is_embedding else tuple(range(w.ndim - 1))
-        norms = jnp.sqrt((w * w).sum(axes, keepdims=True))
-        return w * (limit / jnp.maximum(norms, limit))
+        wide = widen_to_float32(w)  # in float16, the square of 256 overflows
+        norms = jnp.sqrt((wide * wide).sum(axes, keepdims=True))
+        return (wide * (limit / jnp.maximum(norms, limit))).astype(w.dtype)
 
     return _projection(net, bound)
 

@@ -56,3 +56,10 @@ def test_bad_settings_are_named():
         nnlab.max_norm(objective.net, 0)
     with pytest.raises(ValueError, match="net must be"):
         nnlab.keep_zeros(params)
+
+
+def test_max_norm_in_float16_where_the_squares_would_overflow():
+    params = jax.device_put({"dense1": {"w": np.float16([[300], [400]])}})
+    bound = nnlab.max_norm(nnlab.mlp((2, 1), bias=False), 250.0)
+    updates, _ = bound.update(optax.tree.zeros_like(params), bound.init(params), params)
+    assert optax.apply_updates(params, updates)["dense1"]["w"].tolist() == [[150], [200]]
