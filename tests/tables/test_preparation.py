@@ -330,3 +330,12 @@ def test_a_lone_column_keeps_its_spaces_however_its_name_is_spelt(header, prepar
     rows, notes = inputs(problem, f"{header}\nflat white\nlong black\nlong black\n")
     assert rows[0] != rows[1] == rows[2]
     assert notes == ""
+
+
+@pytest.mark.parametrize(("dtype", "marker"), [("int16", -999), ("float32", -99.9)])
+def test_a_number_can_mark_a_missing_value_in_an_array(dtype, marker, tmp_path):
+    x = np.array([marker, 1, 2, 2, 1, 3, 1, 2, 3, 3], dtype)
+    np.savez(tmp_path / "t.npz", x=x[:, None], y=np.arange(10) % 2)
+    problem = from_file(tmp_path / "t.npz", TableOptions(gap=[str(marker)]))
+    assert problem.columns[0].filled == 1
+    assert 1 < problem.x_scaling.mean[0] < 3

@@ -55,7 +55,7 @@ def convert_columns(
             if is_numeric and not is_mark_known and _is_ambiguous(numbers, sheet):
                 code = next(i for i, number in enumerate(numbers) if number and number.is_ambiguous)
                 ambiguous.append((j, int((cells.factorized[1] == code).argmax())))
-        columns[j] = _mark_missing_numbers(cells, missing_words, mark)
+        columns[j] = cells
     if ambiguous:
         j, row = ambiguous[0]
         cell = columns[j].as_written(row)
@@ -152,15 +152,6 @@ def _convert_in_python(
 
     values = np.array(list(map(value_of, numbers)), float)
     return Cells(values[codes], missing[codes], text, unit), numbers
-
-
-def _mark_missing_numbers(cells: Cells, missing_words: Collection[str], mark: str) -> Cells:
-    """Mark a number that the user gave as missing, such as -999, however it is written."""
-    numbers = filter(None, map(parse_number, missing_words))
-    if not (markers := [number.values[mark] for number in numbers if mark in number.values]):
-        return cells
-    missing = cells.missing | np.isin(cells.numbers, markers)
-    return Cells(np.where(missing, np.nan, cells.numbers), missing, cells.text, cells.unit)
 
 
 def _is_ambiguous(parsed: list[Number | None], sheet: Sheet) -> bool:

@@ -15,6 +15,7 @@ from nnlab.storage.files import AnyPath
 from nnlab.tables.reading.arrays import read_arrays
 from nnlab.tables.reading.cells import Cells
 from nnlab.tables.reading.messages import raise_problems
+from nnlab.tables.reading.parsing import parse_number
 from nnlab.tables.reading.sheet import Column, ReadOptions, Sheet
 
 _EXTRA_MODULES = ("pyarrow", "bs4", "python_calamine")
@@ -127,4 +128,15 @@ def read_cells(
         from nnlab.tables.reading.convert import convert_columns
 
         columns |= convert_columns(sheet, texts, missing_words, default_decimal)
-    return columns
+    mark = sheet.decimal or "."
+    return {j: _mark_missing_numbers(cells, missing_words, mark) for j, cells in columns.items()}
+
+
+def _mark_missing_numbers(cells: Cells, missing_words: Collection[str], mark: str) -> Cells:
+    """Mark a number that the user gave as missing, such as -999, however it is written."""
+    numbers = filter(None, map(parse_number, missing_words))
+    if not (markers := [number.values[mark] for number in numbers if mark in number.values]):
+        return cells
+    # `==` rounds the marker as a float32 column was rounded, and `np.isin` would not.
+    missing = np.logical_or.reduce([cells.missing, *(cells.numbers == each for each in markers)])
+    return Cells(np.where(missing, np.nan, cells.numbers), missing, cells.text, cells.unit)
