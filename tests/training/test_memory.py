@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.extend.backend import get_backend
 from support import assert_same_bits, problem
 
 import nnlab
-from nnlab.compilation import cache
 
 
 def test_the_callers_arrays_and_the_callbacks_stay_as_they_are():
@@ -28,12 +28,20 @@ def test_the_callers_arrays_and_the_callbacks_stay_as_they_are():
 @pytest.mark.defaults
 @pytest.mark.parametrize(("validates", "most"), [(False, 4.2), (True, 5.2)])
 def test_adam_plans_a_few_times_the_parameters(validates, most):
-    layers = [nnlab.Dense(700), nnlab.Tanh(), nnlab.Dense(700), nnlab.Tanh(), nnlab.Dense(3)]
-    objective, params, *data = problem(layers, 700, rows=7)
+    net, data = nnlab.mlp((700, 700, 700, 3)), (np.ones((7, 700)), np.ones((7, 3)))
+    objective = nnlab.Objective(net, nnlab.SquaredError())
+    params = jax.tree.map(lambda spec: np.zeros(spec.shape, "f4"), net.shapes)
     settings = {"epochs": 2, "batch_size": 2, "validation": data if validates else None}
-    with cache.record_planned_bytes() as planned:
-        nnlab.fit(objective, params, data, optimizer=optax.adam(0.01), **settings)
-    assert 3 < max(planned) / (4 * objective.net.size) < most
+    earlier = get_backend().live_executables()
+    nnlab.fit(objective, params, data, optimizer=optax.adam(0.01), **settings)
+    new = [each for each in get_backend().live_executables() if each not in earlier]
+    planned = max(
+        (plan.argument_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes)
+        + plan.temp_size_in_bytes
+        for plan in (each.get_compiled_memory_stats() for each in new)
+        if plan.alias_size_in_bytes  # it updates the run in place
+    )
+    assert 3 < planned / (4 * net.size) < most
 
 
 def test_a_costly_loss_of_few_parameters_gets_one_step_per_chunk():
