@@ -41,6 +41,17 @@ class Centring(nnlab.Layer):
         return {}, delta - delta.mean(0, keepdims=True)
 
 
+def stacked(params, count):
+    """A stack of different members near `params`, made in NumPy, which compiles nothing."""
+    rng = np.random.default_rng(2)
+
+    def stack(leaf):
+        factors = rng.uniform(0.5, 1.5, (count, *leaf.shape))
+        return (np.asarray(leaf) * factors).astype(leaf.dtype)
+
+    return jax.tree.map(stack, params)
+
+
 def problem(layers, inputs=4, loss=None, penalty=None, rows=6, dtype=jnp.float32, ties=()):
     """(objective, params, x, y), with no parameter at 0 or 1."""
     net = nnlab.Network(layers, inputs, ties)

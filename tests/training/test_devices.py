@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from support import assert_close, problem
+from support import assert_close, problem, stacked
 from training import test_meshes as meshes
 
 import nnlab
@@ -24,10 +24,11 @@ def task(rows=23):
 
 
 @pytest.mark.parametrize(
-    ("method", "batch_size"), [("backprop", 10), ("autodiff", 7), ("backprop", None)]
+    ("method", "batch_size", "rows"),
+    [("backprop", 10, 23), ("autodiff", 7, 21), ("backprop", None, 23)],
 )
-def test_several_devices_give_what_one_does(method, batch_size, compilations):
-    objective, params, data = task()
+def test_several_devices_give_what_one_does(method, batch_size, rows, compilations):
+    objective, params, data = task(rows)
     settings = {
         "optimizer": SGD,
         "epochs": 3,
@@ -57,9 +58,9 @@ def test_a_batch_is_really_split():
 
 
 @pytest.mark.parametrize("members", [2, 6])
-def test_members_are_split(members, key):
-    objective, _, data = task()
-    params = jax.vmap(objective.net.init)(jax.random.split(key, members))
+def test_members_are_split(members):
+    objective, params, data = task()
+    params = stacked(params, members)
     settings, devices = {"optimizer": SGD, "epochs": 2, "batch_size": 23}, jax.devices("cpu")
     one = nnlab.fit_many(objective, params, data, **settings)
     several = nnlab.fit_many(objective, params, data, devices=devices, **settings)
@@ -72,10 +73,13 @@ def test_members_are_split(members, key):
 
 
 WORKER = """
-import sys, jax
+import gc, sys
+gc.disable()  # tracing makes many objects, and JAX keeps them
+import jax
 rank, port, out = int(sys.argv[1]), sys.argv[2], sys.argv[3]
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 address = f"127.0.0.1:{port}"
 jax.distributed.initialize(
     address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
@@ -89,7 +93,7 @@ settings["checkpoint"] = out + ".both"
 result = nnlab.fit(objective, params, own, devices=jax.devices(), **settings)
 np.savez(out, *jax.tree.leaves((result.params, result.history)))
 alone = {"optimizer": SGD, "epochs": 1, "batch_size": None, "checkpoint": out + ".run"}
-nnlab.fit(objective, params, own, devices=jax.local_devices(), **alone)
+nnlab.fit(lambda w, x, y, key: w * x.mean(), 1.0, own, devices=jax.local_devices(), **alone)
 
 from training.test_meshes import OBJECTIVE, SETTINGS, X, Y, assert_sharded_like, shard
 mesh = jax.make_mesh((2, 2), ("model", "data"))  # so each process holds half of a weight

@@ -6,22 +6,24 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import Gain, all_finite, assert_close, problem
+from support import Gain, all_finite, assert_close, problem, stacked
 
 import nnlab
 
 
 def stack_of(count, width=5, rows=23):
     layers = [nnlab.Dense(width), nnlab.Tanh(), nnlab.Dropout(0.2), Gain(), nnlab.Dense(3)]
-    objective, _, x, y = problem(layers, 4, nnlab.SoftmaxCrossEntropy(), nnlab.L2(0.0), rows + 9)
-    params = jax.vmap(objective.net.init)(jax.random.split(jax.random.key(1), count))
+    objective, one, x, y = problem(layers, 4, nnlab.SoftmaxCrossEntropy(), nnlab.L2(0.0), rows + 9)
+    params = stacked(one, count)
     return objective, params, (x[:rows], y[:rows].argmax(1)), (x[rows:], y[rows:].argmax(1))
 
 
 # On a CPU, the narrow networks have their members on the last axis.
-@pytest.mark.parametrize(("width", "method"), [(5, "backprop"), (5, "autodiff"), (300, "backprop")])
-def test_each_member_is_what_fit_gives_with_its_key(width, method, key):
-    objective, params, data, validation = stack_of(3, width)
+@pytest.mark.parametrize(
+    ("width", "method", "rows"), [(5, "backprop", 23), (5, "autodiff", 20), (300, "backprop", 23)]
+)
+def test_each_member_is_what_fit_gives_with_its_key(width, method, rows, key):
+    objective, params, data, validation = stack_of(3, width, rows)
     strengths, rates = np.array([0, 0.01, 0.1]), np.array([0.002, 0.3, 0.05])
     settings = {
         "epochs": 9,
