@@ -70,9 +70,9 @@ def describe_index(index: Shape, source: Any = None) -> str:
     return f"row {row}, column {column!r}"
 
 
-def row_blocks(array: AnyArray, elements: int = _BLOCK) -> list[slice]:
-    """Return slices that cut the rows into blocks of about `elements` elements each."""
-    rows = max(1, elements // max(1, math.prod(array.shape[1:])))
+def row_blocks(array: AnyArray) -> list[slice]:
+    """Return slices that cut the rows into blocks of about `_BLOCK` elements each."""
+    rows = max(1, _BLOCK // max(1, math.prod(array.shape[1:])))
     return [slice(start, start + rows) for start in range(0, len(array), rows)]
 
 

@@ -70,7 +70,8 @@ def build_tree(
                 if (layer, repr(in_shape)) not in inferred:
                     inferred[layer, repr(in_shape)] = _infer_shapes(layer, in_shape)
                 used, out_shape = inferred[layer, repr(in_shape)]
-                out_tokens = in_tokens[layer.name] if isinstance(layer, Select) else _no(out_shape)
+                no_tokens = map_shapes(lambda _: False, out_shape)
+                out_tokens = in_tokens[layer.name] if isinstance(layer, Select) else no_tokens
                 stored = {k: v for k, v in used.items() if k != "w" or path not in ties}
         except ValueError as error:
             raise ValueError(f"{path}, on inputs of shape {in_shape}: {error}") from error
@@ -170,11 +171,6 @@ def _token_limits(root: Layer, input_shape: Shapes) -> Any:
 
     propagate(root, limits, compute)
     return map_entries(lambda found: min(found, default=None), limits)
-
-
-def _no(shape: Shapes) -> Any:
-    """Return False for each array."""
-    return map_shapes(lambda _: False, shape)
 
 
 def _join(container: Container, chain_outputs: list[tuple[Shapes, Any]]) -> tuple[Shapes, Any]:

@@ -112,11 +112,9 @@ def forward_pass(
     return walk_forward(root.layer, values_of(x), key, context, enter, leave)
 
 
-def record_tape(
-    net: "Network", params: Params, x: Any, key: jax.Array | None = None, training: bool = False
-) -> Tape:
+def record_tape(net: "Network", params: Params, x: Any, key: jax.Array | None = None) -> Tape:
     """Run `forward_pass` on inputs that have no weights, at the sizes of `x`."""
-    return forward_pass(root_for(net, x), params, x, key, training)
+    return forward_pass(root_for(net, x), params, x, key)
 
 
 def record_batch(

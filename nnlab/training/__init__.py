@@ -7,7 +7,7 @@ options         the arguments of `fit`, checked
 batches         a user's data as checked batches on the device
 metrics         means over examples, and users' metrics
 task            all that training asks of a model
-target_use      what a loss function does with masked targets
+target_use      what a loss function gets for masked targets, and which it would misread
 objective_task  the task of an `Objective`
 function_task   the task of a plain loss function, with Flax NNX and Equinox models
 optimizers      what optax's optimisers need beyond a gradient

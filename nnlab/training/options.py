@@ -13,7 +13,13 @@ Callback: TypeAlias = Callable[[int, Any, dict[str, Any]], Any]
 Resume: TypeAlias = bool | Literal["unchecked"]
 
 DEFAULT_BATCH_SIZE = 32
-_OPTIONAL_COUNTS = "batch_size steps_per_epoch validation_batch_size patience check_every".split()  # noqa: SIM905
+_OPTIONAL_COUNTS = (
+    "batch_size",
+    "steps_per_epoch",
+    "validation_batch_size",
+    "patience",
+    "check_every",
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

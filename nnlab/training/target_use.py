@@ -59,7 +59,7 @@ def make_target_check(program: Program, like: Batch) -> TargetCheck:
     The last argument of `program` is a batch with the structure of `like`.
     """
     jaxpr = program.computation.jaxpr
-    reads_weights, counts_nans = _use_of_weights(jaxpr)
+    reads_weights, counts_nans = (False, False) if like.weights is None else _use_of_weights(jaxpr)
     lowest = _lowest_wrapped_label(jaxpr, like)
 
     def check(name: str, data: Batch) -> None:

@@ -86,7 +86,7 @@ class Trainer:
         epochs = read_epochs(data, options, context) if holds_batches(data) else None
         first = next(epochs) if epochs else split_data("data", data)
         own = {k: given[k] for k in STEP_ARGUMENTS if k in given}
-        arrays = {id(leaf) for leaf in jax.tree.leaves(start)}
+        users_arrays = {id(leaf) for leaf in jax.tree.leaves(start)}
         start = start if isinstance(start, State) else State(start, None, None)  # type: ignore[arg-type]
         task = make_task(objective, start.params, first, **own)
         params = widen_floats(task.partition(start.params, stacked=bool(members)))
@@ -128,7 +128,8 @@ class Trainer:
         )
         self.programs = StepPrograms(task, optimizer, options.ema, size, *shapes, placement)  # type: ignore[call-arg]
         programs = self.programs.for_batch(self.source.first, size)
-        self.programs.for_batch(self.source.first, self.source.rows % size or size)
+        last_rows = self.source.rows % size or size
+        self.programs.for_batch(self.source.first, last_rows)  # so that it fails now, if at all
         if not isinstance(task, ObjectiveTask):
             self.source.check_targets(make_target_check(programs[0], self.source.first))
         self.validation = []
@@ -156,7 +157,7 @@ class Trainer:
         self.checksum, self.failed_steps = 0, dict[str, Any]()
         self._steps_per_call, self._is_in_call = 0.0, False
         self._keep(lambda: make_run(make_state()))
-        if not all(id(leaf) in arrays for leaf in jax.tree.leaves(params)):
+        if not all(id(leaf) in users_arrays for leaf in jax.tree.leaves(params)):
             self._copy_after = 0.0  # the device should not also hold these converted parameters
 
     def advance(self, chunk: Chunk, last_epoch: int) -> None:
@@ -193,7 +194,8 @@ class Trainer:
         if config.streamed:
             self._kept_bytes += sum(array.nbytes for array in jax.tree.leaves(chunk.data))
             room = max(_MAX_KEPT_BYTES, _KEPT_SHARE * (devices.memory_of_device() or 0))
-            self._copy_after *= self._kept_bytes < room
+            if self._kept_bytes >= room:
+                self._copy_after = 0.0
         if config.max_repeats > 1:
             self._steps_per_call = done * steps * _CALL_SECONDS / max(seconds, 1e-6)
 
