@@ -32,7 +32,8 @@ from nnlab.gradcheck.origins.origin import Origin, describe_origins, origin_at
 from nnlab.gradcheck.origins.search import guard
 from nnlab.gradcheck.report import Report
 from nnlab.gradcheck.rounding_tolerance import rounding_tolerance, wrong_region
-from nnlab.gradcheck.runners import Runner, TracedProgram, make_runner
+from nnlab.gradcheck.runners import Runner, make_runner
+from nnlab.gradcheck.traced_program import TracedProgram
 from nnlab.gradcheck.true_values import arrays_of, measure
 from nnlab.gradcheck.user_code import UserCode, check_function, user_code
 from nnlab.gradcheck.verdicts import (

@@ -19,7 +19,8 @@ from nnlab.gradcheck.numerics import (
     norm,
     random_weights,
 )
-from nnlab.gradcheck.runners import TracedProgram, make_runner
+from nnlab.gradcheck.runners import make_runner
+from nnlab.gradcheck.traced_program import TracedProgram
 from nnlab.gradcheck.user_code import UserCode
 
 _IMAGINARY_WEIGHT = 0.75  # in a plain sum of complex outputs

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnlab.gradcheck.runners import Runner, TracedProgram
+from nnlab.gradcheck.runners import Runner
+from nnlab.gradcheck.traced_program import TracedProgram
 from nnlab.gradcheck.user_code import UserCode
 
 

@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from nnlab.gradcheck.black_box import BlackBox
 from nnlab.gradcheck.numerics import Leaves, as_float64, eps_of, nearby, norm
-from nnlab.gradcheck.runners import BlackBox, Runner, TracedProgram
+from nnlab.gradcheck.runners import Runner
+from nnlab.gradcheck.traced_program import TracedProgram
 from nnlab.gradcheck.user_code import UserCode
 
 _NEARBY_POINTS = 2  # at which the rounding is measured too, since one point may be lucky
