@@ -110,7 +110,8 @@ def precision_study(
     """
     rows, key, settings = [], check_key(key), Settings.current()
     with full_precision():
-        passes = NetworkPasses(objective, widen_to_float32(params), (x, y, weights), key, settings)
+        params = jax.device_get(widen_to_float32(params))  # without x64, only NumPy holds float64
+        passes = NetworkPasses(objective, params, (x, y, weights), key, settings)
         exact = passes.in_float64("autodiff") or passes.in_float64("backprop")
         assert exact is not None
     inputs = *jax.device_get((passes.params, passes.batch)), key

@@ -1,6 +1,7 @@
 import io
 import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -72,3 +73,11 @@ def test_everything_prints_to_a_cp1252_stream(monkeypatch):
     monkeypatch.setattr(sys, "stdout", stream)
     print(greek)
     assert rb"\u03b8" in stream.buffer.getvalue()
+
+
+@pytest.mark.filterwarnings("error")
+def test_precision_study_takes_numpy_float64_without_x64():
+    objective, params, x, y = problem([nnlab.Dense(3)])
+    params = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), params)
+    study = nnlab.precision_study(objective, params, x, y, precisions=["float32"])
+    assert all(0 < row.error < 1e-6 for row in study.rows)
