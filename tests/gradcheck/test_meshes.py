@@ -76,6 +76,13 @@ def test_a_nan_is_followed_into_a_shard_map():
     assert (origin.name, "# guilty" in source_of(origin)) == ("sqrt", True)
 
 
+def test_the_search_for_an_origin_makes_the_compiler_print_nothing(capfd):
+    bad = with_rule(jnp.tanh, lambda x, dy: dy * (1 - jnp.tanh(x)), "bad")
+    split = jax.shard_map(jnp.sin, mesh=mesh(), in_specs=jax.P("data"), out_specs=jax.P("data"))
+    assert nnlab.check_grad(lambda x: bad(split(x)).sum(), X).origins[0].name == "bad"
+    assert "rematerialization" not in capfd.readouterr().err
+
+
 def test_a_loop_inside_a_shard_map():
     def body(w, x):
         h = jax.lax.while_loop(lambda h: abs(h).sum() < 50, lambda h: 2 * h, x @ w)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
+from jax.sharding import AbstractMesh, Mesh
 
 from nnlab._support.arrays import key_bits
 from nnlab.compilation.jaxprs import equations
@@ -116,9 +117,11 @@ def _record(
 
 def _auto_mesh(closed: Any) -> Any:
     """A mesh with automatic axes that the program's arrays lie on, if there is one."""
-    constraints = (eqn.params.get("sharding") for eqn in equations(closed.jaxpr))
-    shardings = (*(getattr(const, "sharding", None) for const in closed.consts), *constraints)
-    meshes = (each.mesh for each in shardings if isinstance(each, jax.NamedSharding))
+    values = (value for eqn in equations(closed.jaxpr) for value in eqn.params.values())
+    settings = (each for v in values for each in (v if isinstance(v, tuple) else [v]))
+    shardings = (*(getattr(const, "sharding", None) for const in closed.consts), *settings)
+    found = (each.mesh if isinstance(each, jax.NamedSharding) else each for each in shardings)
+    meshes = (each for each in found if isinstance(each, Mesh | AbstractMesh))
     return next((mesh for mesh in meshes if mesh.are_all_axes_auto and not mesh.empty), None)
 
 
