@@ -90,11 +90,6 @@ def check_layer(layer: Layer, in_shape: Shapes, x: Any = None) -> LayerReport:
                 lambda shape, n=size: away_from_zero(rng, (n, *shape)), root.out_shape
             )
             passes = NetworkPasses(objective, params, (given, delta, None), key, settings)
-            if bad := first_not_finite(passes.output()):
-                reason = f"at {label} forward is not finite ({bad}); pass valid inputs as x="
-                row = RuleCheck("", 0, owner=node.name, quantity="output")
-                row = mark_inconclusive(row, Doubt.NOT_FINITE, reason)
-                return LayerReport([*_worst_of(found), row])
             if node.children:
                 rows, notes = check_network(passes)
                 rows = rows[1:]  # without the loss
@@ -104,6 +99,12 @@ def check_layer(layer: Layer, in_shape: Shapes, x: Any = None) -> LayerReport:
                 entry = TapeEntry(own, key, values, None, None, delta, context=Context(mask))
                 rule = layer_rule(node, entry._replace(output_mask=output_mask(root, mask)))
                 rows, notes = check_rule(rule, passes.settings)
+            has_passed = rows and all(row.verdict == "pass" for row in rows)
+            if not has_passed and (bad := first_not_finite(passes.output())):
+                reason = f"at {label} forward is not finite ({bad}); pass valid inputs as x="
+                row = RuleCheck("", 0, owner=node.name, quantity="output")
+                row = mark_inconclusive(row, Doubt.NOT_FINITE, reason)
+                return LayerReport([*_worst_of(found), row])
             found.append([_at(row, label + suffix) for row in rows])
         rows = _worst_of(found)
         if LayerReport(rows) and x is None and not any(jax.tree.leaves(node.in_tokens)):
@@ -185,7 +186,10 @@ def _finite_at_extremes(
     data = x, map_shapes(lambda shape: np.ones((count_rows(x), *shape)), net.output_shape), None
     objective = Objective(net, map_shapes(lambda _: SquaredError(), net.output_shape))
     passes = NetworkPasses(objective, params, data, None, settings)
+    flagged = flag_overflow(passes, rows, f" in float32 at inputs of ±{_EXTREME:g}")
+    if LayerReport(flagged):
+        return rows
     exact = passes.in_float64("backprop")
     if not exact or not all(abs(leaf).max() < 1e30 for leaf in jax.tree.leaves(exact.to_trace())):
         return rows
-    return flag_overflow(passes, rows, f" in float32 at inputs of ±{_EXTREME:g}")
+    return flagged

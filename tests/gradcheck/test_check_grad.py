@@ -26,7 +26,9 @@ def sine(factor):
 @pytest.mark.parametrize(
     "case", gradient_cases.FAULTS + gradient_cases.CORRECT, ids=lambda case: case.name
 )
-def test_scoreboard_cases_as_jax_and_as_a_black_box(case):
+def test_scoreboard_cases_as_jax_and_as_a_black_box(case, monkeypatch):
+    # Only the verdicts count here, and the search for an origin would check the whole rule again.
+    monkeypatch.setattr("nnlab.gradcheck.check_grad.find_origins", lambda *_: ([], []))
     params, data = gradient_cases.draw(case, "small", 1, np.float32)
     assert (gradient_cases.true_error(case, params, data) > 1e-8) == bool(case.fault)
     expected = "fail" if case.fault else "inconclusive" if case.first_scores == 0 else "pass"
