@@ -30,6 +30,8 @@ class BlackBox:
         refusal: What it raised in float64, if anything.
     """
 
+    is_transparent = False
+
     def __init__(self, code: UserCode, on_device: bool, notes: Sequence[str] = ()) -> None:
         self._code, self._on_device, self.notes = code, on_device, list(notes)
         self.given = [value.dtype for value in code.parameters.values]

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-from nnlab.compilation.jaxprs import equations
 from nnlab.compilation.precision import full_precision
 from nnlab.gradcheck.accuracy import NEVER_PASSES
 from nnlab.gradcheck.check_grad import check_code
@@ -32,7 +31,7 @@ from nnlab.gradcheck.origins.origin import Origin, describe_origins, origin_at
 from nnlab.gradcheck.origins.search import guard
 from nnlab.gradcheck.report import Report
 from nnlab.gradcheck.rounding_tolerance import rounding_tolerance, wrong_region
-from nnlab.gradcheck.runners import Runner, make_runner
+from nnlab.gradcheck.runners import make_runner
 from nnlab.gradcheck.traced_program import TracedProgram
 from nnlab.gradcheck.true_values import arrays_of, measure
 from nnlab.gradcheck.user_code import UserCode, check_function, user_code
@@ -142,7 +141,7 @@ class _Comparison:
         pairs = zip(random_weights(self._outputs), expected, strict=True)
         self._weights: Leaves | None = as_float64([weight.astype(y.dtype) for weight, y in pairs])
         dtypes = [*self._f.given, self._reference.dtype, *(y.dtype for y in self._outputs)]
-        if not all(map(_is_transparent, (self._f, self._reference))):
+        if not (self._f.is_transparent and self._reference.is_transparent):
             dtypes.append(np.dtype(np.float32))  # such code often casts to float32 inside
         self._dtype = max(dtypes, key=eps_of)
         if not self._is_differentiable():
@@ -312,12 +311,6 @@ def _judge_or_zero(row: Any, found: np.ndarray, truth: np.ndarray, tolerance: To
 
 def _times(factor: float, tolerance: Tolerance) -> Tolerance:
     return Tolerance(*(factor * part for part in tolerance))
-
-
-def _is_transparent(runner: Runner) -> bool:
-    """Whether all the arithmetic of a function is in its trace."""
-    eqns = equations(runner.traced.closed.jaxpr) if isinstance(runner, TracedProgram) else None
-    return eqns is not None and not any(eqn.primitive.name == "pure_callback" for eqn in eqns)
 
 
 def _check_outputs(

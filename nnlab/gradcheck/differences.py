@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _MARGIN = 4.0  # an error bound is this many times the measured error
+_HALVINGS = 12  # of the step, which tell a jump from a steep stretch
 
 
 class Differences(NamedTuple):
@@ -136,3 +137,45 @@ def kink_step(estimates: Estimates) -> float | None:
                 is_avoided = (estimates.errors[:k] < abs(gaps[k]) / 2).any()
                 return None if is_avoided else float(steps[k])
     return None
+
+
+def largest_jump(value: Callable[[float], float], least: float) -> float:
+    """The largest jump found for t from 0 to 1, as a share of the function's range there.
+
+    The three roughest places on a grid are each magnified. A sixth difference across a jump keeps
+    its size as the step shrinks. Across a kink or a smooth stretch it vanishes. Jumps under
+    the share `least` are not followed.
+    """
+
+    def roughness(values: np.ndarray) -> np.ndarray:
+        """For each run of seven values, the size of a jump in its middle that would explain it."""
+        return np.nan_to_num(abs(np.diff(values, 6)) / 10, posinf=0)
+
+    def sample(start: float, step: float, count: int) -> np.ndarray:
+        return np.array([value(start + k * step) for k in range(count)])
+
+    def magnify(start: float, step: float, values: np.ndarray) -> float:
+        sizes = []
+        for _ in range(_HALVINGS):
+            values = np.insert(values, range(1, 7), sample(start + step / 2, step, 6))
+            step, rough = step / 2, roughness(values)
+            k = int(rough.argmax())
+            start, values = start + k * step, values[k : k + 7]
+            sizes.append(rough[k])
+            if sizes[-1] <= negligible:
+                return 0.0
+        return sizes[-1] if sizes[-1] > sizes[-5] / 2 else 0.0
+
+    step = 1 / 64
+    grid, jumps = sample(0, step, 65), []
+    rough, finite = roughness(grid), grid[np.isfinite(grid)]
+    if not (extent := np.ptp(finite) if len(finite) else 0.0):
+        return 0.0
+    # Rounding makes jumps too, but everywhere, so it shows at the start with the finest step.
+    rounding = roughness(sample(0, step / 2**_HALVINGS, 13)).max()
+    negligible = max(least * extent, 30 * max(rounding, np.spacing(abs(finite).max())))
+    for _ in range(3):
+        k = int(rough.argmax())
+        jumps.append(magnify(k * step, step, grid[k : k + 7]))
+        rough[max(k - 3, 0) : k + 4] = 0
+    return float(max(jumps) / extent)

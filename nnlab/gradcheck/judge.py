@@ -15,21 +15,18 @@ from nnlab.gradcheck.numerics import (
     as_float64,
     eps_of,
     largest,
-    less_saturated,
     nearby,
-    norm,
     relative_error,
     scale_of,
     worst_error,
 )
 from nnlab.gradcheck.references import DIFFERENCES, compare_with_references
 from nnlab.gradcheck.rounded_constants import resolution
+from nnlab.gradcheck.solvers import LOOSEST_SOLVER, allow_for_solvers
 from nnlab.gradcheck.verdicts import LeafCheck, mark_failed, mark_inconclusive
 
 _OTHER_COTANGENT = -1.75  # exact in every float type of 16 bits or more
 _MOST_NOISE = 1e-3  # runs that differ by more draw random numbers; less may be the order of a sum
-_LOOSEST_SOLVER = 0.01  # the largest relative error that any solver's tolerance may explain
-_LOOSEST_INTEGRATOR = 0.1  # the same for a rule that iterates too, as an adjoint ODE does
 
 
 def judge(function: FunctionUnderTest, accept_conventions: bool = False) -> list[LeafCheck]:
@@ -48,7 +45,7 @@ def judge(function: FunctionUnderTest, accept_conventions: bool = False) -> list
     rows = _within_noise(function, rows, accept_conventions)
     if any(row.doubt is Doubt.RANDOM for row in rows):
         return rows
-    rows = _allow_for_solvers(function, _beside_kinks(function, rows))
+    rows = allow_for_solvers(function, _beside_kinks(function, rows))
     return _check_forward_rules(function, rows)
 
 
@@ -154,51 +151,13 @@ def _unless_on_the_same_kink(
     ]
 
 
-def _allow_for_solvers(function: FunctionUnderTest, rows: list[LeafCheck]) -> list[LeafCheck]:
-    """A solver's rule gives the exact solution's derivative, which its code only approaches."""
-    if (program := function.program) is None:
-        return rows
-    small = [bool(row.mismatch and row.error <= _LOOSEST_SOLVER) for row in rows]
-    if program.rule_iterates and any(row.mismatch for row in rows):
-        # An integrator's tolerance is absolute too, so it can exceed a gradient that has decayed.
-        others = zip(*map(function.gradient, less_saturated(function.point)), strict=True)
-        usual = (max(np.nan_to_num(list(map(norm, each)), posinf=0)) for each in others)
-        small = [
-            row.mismatch is not None
-            and (
-                row.error <= _LOOSEST_INTEGRATOR or row.mismatch.distance <= _LOOSEST_SOLVER * size
-            )
-            for row, size in zip(rows, usual, strict=True)
-        ]
-    is_hidden = any(small) and program.hides_a_loop
-    if not (program.iterates or is_hidden):
-        return rows
-    hint = "; if the jump is a solver's, tighten its tolerance"
-    rows = [dataclasses.replace(r, reason=r.reason + hint) if r.doubt in KINKS else r for r in rows]
-    if not any(small):
-        return rows
-    # A hidden loop cannot be run further, so it is taken to be loose, but not for an exact factor.
-    left = [0.0, 1.0] if is_hidden else program.remaining_change(function.point, function.weights)
-
-    def allow(row: LeafCheck) -> LeafCheck:
-        # What is left to converge can be many times the last iteration's change. An exact factor in
-        # several elements is seldom a solver's doing, so it gets less of that benefit.
-        is_factor = row.size > 1 and row.mismatch is not None and row.mismatch.factor is not None
-        if row.error > (100 * left[0] if is_factor else 1e6 * max(left)):
-            return row
-        reason = f"it is {row.error:.0e} from its reference, but {Doubt.SOLVER.value}"
-        return mark_inconclusive(row, Doubt.SOLVER, reason)
-
-    return [allow(row) if is_small else row for row, is_small in zip(rows, small, strict=True)]
-
-
 def _check_forward_rules(function: FunctionUnderTest, rows: list[LeafCheck]) -> list[LeafCheck]:
     """Under differentiation a custom rule supplies the value too, which must be the function's."""
     program = function.program
     if not function.code.by_jax or (program and not program.has_rules):
         return rows
     floor = max(function.floor, resolution(program.constants_dtype) if program else 0.0)
-    allowed = max(_LOOSEST_SOLVER if program and program.iterates else 0, floor, 4 * function.noise)
+    allowed = max(LOOSEST_SOLVER if program and program.iterates else 0, floor, 4 * function.noise)
     pairs = zip(function.outputs, function.outputs_with_gradient, strict=True)
     for k, (plain, from_rule) in enumerate(pairs):
         gaps = np.where(np.isfinite(plain), abs(from_rule - plain) - allowed * scale_of(plain), 0)

@@ -185,6 +185,11 @@ class TracedProgram:
             return primitives.hides_a_loop(self._jaxpr)
 
     @functools.cached_property
+    def is_transparent(self) -> bool:
+        """Whether all its arithmetic is in its trace, and none in a callback."""
+        return not any(eqn.primitive.name == "pure_callback" for eqn in equations(self._jaxpr))
+
+    @functools.cached_property
     def is_trusted(self) -> bool:
         """Whether `autodiff` runs no rule that a user or a library supplied."""
         return all(map(primitives.has_trusted_derivative, equations(self._jaxpr)))

@@ -272,7 +272,7 @@ def test_evaluations_do_not_grow_with_the_parameters():
         report = nnlab.check_grad(
             lambda x: calls.append(0) or np.sin(x).sum(),
             x,
-            lambda x: np.cos(x) + np.eye(1, size, index)[0],
+            lambda x: np.cos(x) + size * np.eye(1, size, index)[0],  # too large for a solver
         )
         assert report.rows[0].mismatch.index == (index,)
         return len(calls)

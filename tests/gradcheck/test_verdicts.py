@@ -242,6 +242,45 @@ def test_a_solver_passes_when_tight_and_does_not_shelter_a_wrong_rule():
     assert nnlab.check_grad(ruled(solve, lambda a: 2.1), a).verdict == "fail"
 
 
+@pytest.mark.parametrize(
+    ("tolerance", "slope", "verdict"),
+    [(1e-4, 2, "inconclusive"), (1e-4, 2.1, "fail"), (1e-14, 2, "pass"), (1e-14, 2.0001, "fail")],
+)
+@pytest.mark.parametrize("in_a_callback", [False, True])
+def test_a_solver_that_jax_cannot_trace(tolerance, slope, verdict, in_a_callback):
+    def solve(a):
+        a, x = np.asarray(a), np.zeros_like(a)
+        while abs(x / 2 + a - x).max() > tolerance:
+            x = x / 2 + a
+        return x
+
+    def call(a):
+        return jax.pure_callback(solve, jax.ShapeDtypeStruct(a.shape, a.dtype), a)
+
+    a = np.array([0.7, -1.3, 0.4])
+    if in_a_callback:
+        report = nnlab.check_grad(ruled(call, lambda a: slope), a)
+    else:
+        report = nnlab.check_grad(solve, a, lambda a: np.full(3, slope, float))
+    assert report.verdict == verdict
+    assert (report.rows[0].doubt is Doubt.SOLVER) == (verdict == "inconclusive")
+
+
+@pytest.mark.parametrize(
+    ("f", "grad"),
+    [
+        (lambda x: np.maximum(x - 0.3, 0), lambda x: 1.0 * (x > 0.3)),
+        (lambda x: 1 / (x - 0.3), lambda x: -((x - 0.3) ** -2)),
+        (lambda x: x + (x > 0.3), np.ones_like),
+        (lambda x: np.sin(x.astype(np.float32)).astype(float), np.cos),
+    ],
+    ids=["kink", "pole", "step", "rounding"],
+)
+def test_other_roughness_is_not_taken_for_a_solver(f, grad):
+    x = np.array([0.7, 1.3, 0.5])
+    assert nnlab.check_grad(f, x, lambda x: grad(x) * [1, 1.005, 1]).verdict == "fail"
+
+
 @pytest.mark.parametrize(("factor", "verdict"), [(1.0, "pass"), (1.5, "fail")])
 def test_a_while_loop_is_checked_in_forward_mode(factor, verdict):
     sine = jax.custom_jvp(jnp.sin)
