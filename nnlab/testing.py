@@ -5,13 +5,14 @@ from typing import Any, TypeVar
 
 import jax
 
-from nnlab._support.arrays import Params, Shape
+from nnlab._support.arrays import Params
 from nnlab.gradcheck.audit.audit import audit
 from nnlab.gradcheck.audit.report import AuditReport
 from nnlab.gradcheck.check_grad import GradReport, check_grad
 from nnlab.gradcheck.compare import CompareReport, compare
 from nnlab.gradcheck.report import Report
 from nnlab.layers.base import Layer
+from nnlab.layers.shapes import Shapes
 from nnlab.networks.objective import Objective
 from nnlab.studies.check_layer import LayerReport, check_layer
 from nnlab.studies.cross_check import CrossReport, cross_check
@@ -84,13 +85,13 @@ def assert_audit(f: Callable[[Any], Any], params: Any, **options: Any) -> AuditR
     return _require_pass(audit(f, params, **options))
 
 
-def assert_layer(layer: Layer, in_shape: Shape, x: Any = None) -> LayerReport:
+def assert_layer(layer: Layer, in_shape: Shapes, x: Any = None) -> LayerReport:
     """Assert that `check_layer` passes.
 
     Args:
         layer: The layer, or a container.
-        in_shape: The shape of one example's input.
-        x: For a layer that accepts only some inputs, a batch of shape (N, *in_shape) to use.
+        in_shape: The shape of one example's input, or a dict of shapes.
+        x: For a layer that accepts only some inputs, a batch to use. It may be `Padded`.
 
     Returns:
         The report.
@@ -115,7 +116,7 @@ def assert_cross_check(
     Args:
         objective: The network and its loss.
         params: The network's parameters.
-        x: A batch of inputs, of shape (N, *input_shape).
+        x: A batch of inputs, as `Objective.value` takes them.
         y: Their targets.
         key: A random key. Without one, the network is checked at inference and in training.
         weights: The weight of each example or position, if they are not all 1.

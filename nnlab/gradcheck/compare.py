@@ -33,7 +33,7 @@ from nnlab.gradcheck.report import Report
 from nnlab.gradcheck.rounding_tolerance import rounding_tolerance, wrong_region
 from nnlab.gradcheck.runners import make_runner
 from nnlab.gradcheck.traced_program import TracedProgram
-from nnlab.gradcheck.true_values import arrays_of, measure
+from nnlab.gradcheck.true_values import arrays_of, truth_and_rounding
 from nnlab.gradcheck.user_code import UserCode, check_function, user_code
 from nnlab.gradcheck.verdicts import (
     LeafCheck,
@@ -154,7 +154,7 @@ class _Comparison:
             names += [f"gradient{name}" for name in self._code.parameters.names]
         found = arrays_of(self._f, self._point, self._weights, as_given=True)
         try:
-            truth, rounding = measure(
+            truth, rounding = truth_and_rounding(
                 self._reference_code, self._reference, self._point, self._weights, self._dtype
             )
         except ValueError as error:
@@ -167,7 +167,7 @@ class _Comparison:
 
         def in_float64(i: int) -> np.ndarray | None:
             if isinstance(self._f, TracedProgram) and not widened:
-                widened.extend(arrays_of(self._f, self._point, self._weights, as_given=False))
+                widened.extend(arrays_of(self._f, self._point, self._weights))
             return widened[i] if widened and self._f.precision == np.float64 else None
 
         rows: list[LeafCheck] = []
@@ -237,7 +237,8 @@ class _Comparison:
         # Another order of operations can round more than the reference's does.
         wide, cause = in_float64(), ""
         if wide is None:
-            if _judge_or_zero(row, found, truth, _times(2, tolerance)).verdict != "fail":
+            doubled = Tolerance(*(2 * bound for bound in tolerance))
+            if _judge_or_zero(row, found, truth, doubled).verdict != "fail":
                 reason = f"it is {strict.error:.0e} off, a little more than rounding should explain"
                 return mark_inconclusive(strict, Doubt.ROUNDING, reason)
         elif self._agrees(row, np.where(counts, wide, 0), truth, rounding):
@@ -267,10 +268,8 @@ class _Comparison:
         """Whether f's array in float64 is right, but for the rounding of f's constants."""
         assert isinstance(self._f, TracedProgram)
         eps = max(eps_of(self._dtype), eps_of(self._f.literals_dtype))
-        return (
-            _judge_or_zero(row, wide, truth, rounding_tolerance(truth, rounding, eps)).verdict
-            != "fail"
-        )
+        tolerance = rounding_tolerance(truth, rounding, eps)
+        return _judge_or_zero(row, wide, truth, tolerance).verdict != "fail"
 
     def _is_differentiable(self) -> bool:
         """A kernel with no backward rule yet has only outputs to compare."""
@@ -307,10 +306,6 @@ def _judge_or_zero(row: Any, found: np.ndarray, truth: np.ndarray, tolerance: To
         reason = f"it is {row.error:.0%} off, but rounding makes the reference as inaccurate"
         return mark_inconclusive(row, Doubt.DTYPE, reason)
     return row
-
-
-def _times(factor: float, tolerance: Tolerance) -> Tolerance:
-    return Tolerance(*(factor * part for part in tolerance))
 
 
 def _check_outputs(

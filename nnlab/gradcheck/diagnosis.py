@@ -10,9 +10,7 @@ import numpy as np
 from nnlab.gradcheck.directional import DirectionalDerivatives
 from nnlab.gradcheck.numerics import norm, ratio, relative_error, unravel
 
-_SKETCH = (
-    8  # directional derivatives that stand in for the reference when there are only differences
-)
+_SKETCH = 8  # directional derivatives that stand in for the reference, given only differences
 _SMALL = 16  # a leaf of up to this many elements is differenced element by element
 _UNEXPLAINED = 0.01  # a pattern is plain if it leaves no more than this share of the error
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
+from nnlab._support.arrays import is_traced
 from nnlab.gradcheck.torch_side import (
     Layout,
     Location,
@@ -90,7 +91,7 @@ def _call(call: TorchCall, leaves: Sequence[Any], place: Location) -> Any:
         return outputs
 
     def primal(*arrays: jax.Array) -> list[jax.Array]:
-        if not _is_traced(arrays):
+        if not any(map(is_traced, arrays)):
             values, layout = call.compute_value([np.asarray(array) for array in arrays])
             layouts.append(layout)
             return [jnp.asarray(value) for value in values]
@@ -117,7 +118,7 @@ def _call(call: TorchCall, leaves: Sequence[Any], place: Location) -> Any:
             given = dict(zip(positions, arrays[count:], strict=True))
             return call.compute_vjp(arrays[:count], wanted, given)
 
-        if _is_traced(operands):
+        if any(map(is_traced, operands)):
             grads = _callback(call.name, compute, [_type_of(values[i]) for i in wanted], operands)
         else:
             grads = [jnp.asarray(grad) for grad in compute([np.asarray(a) for a in operands])]
@@ -130,10 +131,6 @@ def _call(call: TorchCall, leaves: Sequence[Any], place: Location) -> Any:
     with_rule.defvjp(forward, backward, symbolic_zeros=True)
     results = with_rule(*arrays)
     return layouts[0].fill(results)
-
-
-def _is_traced(arrays: Sequence[Any]) -> bool:
-    return any(isinstance(array, jax.core.Tracer) for array in arrays)
 
 
 def _type_of(array: Any) -> jax.ShapeDtypeStruct:

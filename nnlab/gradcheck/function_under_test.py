@@ -104,8 +104,8 @@ class FunctionUnderTest:
         ]
         if self.noise:
             notes.append(f"Runs of f differ by {self.noise:.0e}; it was judged within that noise.")
-        if parameters.settings:
-            notes.append(f"Python floats in modules were held fixed: {_few(parameters.settings)}.")
+        if held := parameters.held_fixed:
+            notes.append(f"Python floats in modules were held fixed: {_few(held)}.")
         if omitted := [self.names[i] for i in sorted(parameters.omitted)]:
             notes.append(f"grad leaves these out, so they were not checked: {_few(omitted)}.")
         if self.code.grad is not None and any(parameters.parts):

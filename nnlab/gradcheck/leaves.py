@@ -55,7 +55,7 @@ class Parameters:
         names: Their paths in `params`.
         parts: For each, "real", "imag", or "" if its leaf is real.
         positions: For each, the position of its leaf in `jax.tree.leaves(params)`.
-        settings: The paths of the Python floats in modules, which are held fixed.
+        held_fixed: The paths of the Python floats in modules, which are held fixed.
         omitted: The positions in `values` of those that a user's gradient leaves out.
         on_device: Whether any leaf is a JAX array.
     """
@@ -76,7 +76,7 @@ class Parameters:
         ]
         checked = [i for i in floats if not is_setting[i]] or floats
         paths = list(map(jax.tree_util.keystr, self._paths))
-        self.settings = [paths[i] for i in sorted({*floats} - {*checked})]
+        self.held_fixed = [paths[i] for i in sorted({*floats} - {*checked})]
         self._where = [(i, part) for i in checked for part in parts_of(self._all[i])]
         self.positions = [i for i, _ in self._where]
         self.parts = [part for _, part in self._where]

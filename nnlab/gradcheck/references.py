@@ -145,9 +145,7 @@ class _Comparison:
             return None if is_singular else self._unless_hidden_rounding(row, i, derivatives)
 
         row = dataclasses.replace(row, numerical_error=result.error)
-        if (
-            not reference.any() and not terms
-        ):  # which may be underflow, so differences must bound it
+        if not reference.any() and not terms:  # that may be underflow, which differences bound
             return pass_as_zero(row, 0.0 if is_singular else result.bound)
         if row.verdict != "pass" or tolerance.element > derivatives.loosest * largest(reference):
             if is_low_precision(self._eps):

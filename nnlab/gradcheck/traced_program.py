@@ -50,7 +50,6 @@ class TracedProgram:
         self._jittered = functools.cache(Executable.with_jitter)
         self._as_given = functools.cache(lambda wide: Executable(wide.as_traced, calls=2))
         self._has_autodiff = not dtypes.bit_pattern_dtypes(self._jaxpr)
-        self._eager: BlackBox | None = None
 
     def value(self, leaves: Leaves, jitter: int | None = None) -> list[Any]:
         """The outputs. See `Widening` for `jitter`."""
@@ -237,10 +236,9 @@ class TracedProgram:
     def _programs(self) -> list[Executable]:
         return [program for program in (self._value, self._gradient) if program is not None]
 
-    @property
+    @functools.cached_property
     def _black_box(self) -> BlackBox:
-        self._eager = self._eager or BlackBox(self._code, on_device=True)
-        return self._eager
+        return BlackBox(self._code, on_device=True)
 
     @functools.cached_property
     def _gradient(self) -> Executable | None:

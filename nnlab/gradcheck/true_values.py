@@ -13,9 +13,17 @@ _MOST_MAGNIFICATION = 8  # of two ulps of the point, by rounding; more is anothe
 
 
 def arrays_of(
-    runner: Runner, point: Leaves, weights: Leaves | None, as_given: bool, jitter: int | None = None
+    runner: Runner,
+    point: Leaves,
+    weights: Leaves | None,
+    *,
+    as_given: bool = False,
+    jitter: int | None = None,
 ) -> list[np.ndarray]:
-    """A function's outputs, followed by its gradients if there are `weights` for its outputs."""
+    """A function's outputs, followed by its gradients if there are `weights` for its outputs.
+
+    They are computed in float64, or with `as_given` in the user's dtypes.
+    """
     options = {} if jitter is None else {"jitter": jitter}
     if weights is None:
         return as_float64(
@@ -26,7 +34,7 @@ def arrays_of(
     return as_float64([*outputs, *gradient])
 
 
-def measure(
+def truth_and_rounding(
     code: UserCode, reference: Runner, point: Leaves, weights: Leaves | None, dtype: np.dtype
 ) -> tuple[list[np.ndarray], list[list[np.ndarray]]]:
     """The true arrays at `point`, and several samples of each one's rounding error.
@@ -43,25 +51,28 @@ def measure(
     points = [point, *rounded_points]
 
     def errors(exact: Runner, at: Leaves, truth: Leaves | None = None) -> list[np.ndarray]:
-        truth = truth or arrays_of(exact, at, weights, False)
-        return _differences(arrays_of(reference, at, weights, True), truth)
+        truth = truth or arrays_of(exact, at, weights)
+        return _differences(arrays_of(reference, at, weights, as_given=True), truth)
 
     if isinstance(reference, TracedProgram) and reference.precision == np.float64:
-        truth = arrays_of(reference, point, weights, False)
+        truth = arrays_of(reference, point, weights)
         if reference.dtype == np.float64:  # the effect of an ulp of the point stands for rounding
-            moved = (arrays_of(reference, at, weights, False) for at in points[1:])
+            moved = (arrays_of(reference, at, weights) for at in points[1:])
             return truth, [_differences(each, truth) for each in moved]
         samples = [errors(reference, point, truth), *(errors(reference, at) for at in points[1:])]
         if reference.literals_dtype != np.float64:
             # The constants were rounded too, by about a third of what this moves them.
-            moved_constants = arrays_of(reference, point, weights, False, jitter=1)
+            moved_constants = arrays_of(reference, point, weights, jitter=1)
             samples.append([error / 3 for error in _differences(moved_constants, truth)])
         return truth, samples
 
-    as_given = arrays_of(reference, point, weights, True)
-    by_ulps = [_differences(arrays_of(reference, at, weights, True), as_given) for at in points[1:]]
+    as_given = arrays_of(reference, point, weights, as_given=True)
+    by_ulps = [
+        _differences(arrays_of(reference, at, weights, as_given=True), as_given)
+        for at in points[1:]
+    ]
     exact = BlackBox(code, on_device=True)
-    truth = arrays_of(exact, point, weights, False)
+    truth = arrays_of(exact, point, weights)
     first = _differences(as_given, truth)
     is_rounding = all(
         norm(error)

@@ -108,6 +108,7 @@ def precision_study(
     Returns:
         A table with one row for each precision, layer and method.
     """
+    precisions = [arguments.choice("each of precisions", name, FORMATS) for name in precisions]
     rows, key, settings = [], check_key(key), Settings.current()
     with full_precision():
         params = jax.device_get(widen_to_float32(params))  # without x64, only NumPy holds float64
@@ -116,7 +117,6 @@ def precision_study(
         assert exact is not None
     inputs = *jax.device_get((passes.params, passes.batch)), key
     for precision in precisions:
-        arguments.choice("each of precisions", precision, FORMATS)
         emulated = precision == "tensorfloat32" and not has_tensorfloat32()
         found = {m: _gradient(objective, inputs, m, precision, emulated) for m in METHODS}
         for node in (node for node in nodes_with_params(objective.net) if node.stored_shapes):

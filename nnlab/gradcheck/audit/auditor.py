@@ -13,7 +13,7 @@ from nnlab.gradcheck.allow import NEEDS_A_TRACE
 from nnlab.gradcheck.audit import branches
 from nnlab.gradcheck.audit.boundaries import at_comparisons
 from nnlab.gradcheck.audit.modes import MODES, Mode, Modes, transform
-from nnlab.gradcheck.audit.points import Point, like, special_points
+from nnlab.gradcheck.audit.points import Point, special_points
 from nnlab.gradcheck.audit.prefilter import Outcome, Prefilter
 from nnlab.gradcheck.audit.report import AuditReport, Finding, ModeCheck
 from nnlab.gradcheck.audit.reproducer import reproducer_source
@@ -160,7 +160,7 @@ class Auditor:
     def _as_params(self, point: Point) -> Any:
         """The point in the structure and the dtypes of `params`."""
         parameters = self._code.parameters
-        values = like(point, parameters.values)
+        values = [np.asarray(x, y.dtype) for x, y in zip(point, parameters.values, strict=True)]
         return parameters.rebuild(jax.device_put(values) if parameters.on_device else values)
 
     def _is_in_domain(self, point: Point) -> bool:

@@ -12,11 +12,6 @@ _SIZES = (100, -100, 1e4, 1e-6)
 _MOST_LEAVES = 6
 
 
-def like(point: Point, other: Point) -> Point:
-    """`point` in the dtypes of `other`."""
-    return [np.asarray(x, y.dtype) for x, y in zip(point, other, strict=True)]
-
-
 def special_points(
     start: Point, names: Sequence[str], rng: Any, untried: list[str]
 ) -> Iterator[tuple[str, Point]]:

@@ -25,17 +25,8 @@ _WRAPPERS = {"custom_vmap_call": "call", "remat_opt": "fwd_jaxpr"}
 _HIJAX = "call_hi_primitive"
 # The names under which JAX's parameters, objects and closures hold a user's rule.
 _HOLDERS = (
-    *(
-        "bwd",
-        "rule",
-        "jvps",
-        "jvp",
-        "jvp_rule",
-        "jvp_fun",
-        "jvp_jaxpr_fun",
-        "transpose_thunk",
-        "fun_transpose",
-    ),
+    *("bwd", "rule", "jvps", "jvp", "jvp_rule", "jvp_fun", "jvp_jaxpr_fun"),
+    *("transpose_thunk", "fun_transpose"),
     *("f", "fn", "fun", "_prim"),
 )
 _JAXS_WRAPPERS = ("jax._src.custom_derivatives", "jax._src.hijax", "jax._src.interpreters")

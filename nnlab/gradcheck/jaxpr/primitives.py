@@ -22,7 +22,7 @@ _NOT_EXPORTED = {
     *("empty", "zeros_like", "geqrf", "geqp3", "ragged_dot_general", "debug_callback"),
     "debug_print",
 }
-_OPAQUE = ("pallas_call", "pure_callback", "io_callback", "ffi_call", "while")
+OPAQUE = ("pallas_call", "pure_callback", "io_callback", "ffi_call")  # kernels and callbacks
 
 
 def is_known(eqn: JaxprEqn) -> bool:
@@ -48,7 +48,7 @@ def has_trusted_derivative(eqn: JaxprEqn) -> bool:
 def lacks_a_rule(jaxpr: Jaxpr) -> bool:
     """Whether it has a kernel, a callback or a while loop that is under no custom rule."""
     for eqn in jaxpr.eqns:
-        if eqn.primitive.name in _OPAQUE:
+        if eqn.primitive.name in (*OPAQUE, "while"):
             return True
         if not has_rule(eqn) and any(map(lacks_a_rule, jaxprs_in_params(eqn.params))):
             return True

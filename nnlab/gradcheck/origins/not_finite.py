@@ -14,6 +14,7 @@ from nnlab.gradcheck.jaxpr.executables import Executable
 from nnlab.gradcheck.jaxpr.intermediates import record_calls
 from nnlab.gradcheck.jaxpr.interpreter import Runs, bind_each, walk
 from nnlab.gradcheck.jaxpr.nan_provenance import Link, first_non_finite
+from nnlab.gradcheck.jaxpr.primitives import OPAQUE
 from nnlab.gradcheck.jaxpr.sites import Site, name_of, own_line
 from nnlab.gradcheck.jaxpr.tracing import TracedFunction, trace
 from nnlab.gradcheck.jaxpr.widening import Widening
@@ -23,7 +24,6 @@ from nnlab.gradcheck.origins.origin import Origin, origin_at
 from nnlab.gradcheck.user_code import reverse_mode
 
 _TAG = "nnlab_site_"
-_OPAQUE = ("pallas_call", "pure_callback", "io_callback", "ffi_call")
 # These may keep their operands' shape, though they do not go element by element.
 _MIXING = ("dot_general", "conv_general_dilated", "cumsum", "cumprod", "cumlogsumexp", "fft")
 
@@ -107,7 +107,7 @@ def _describe(
     element = f" at element {list(first.element)}" if first.element else ""
     text = f"{_call(operation, inputs)} is {result} in {first.result.dtype}{element}"
     got = inputs if operation == name else _users_inputs(function, point, source, first)
-    if operation in _OPAQUE:
+    if operation in OPAQUE:
         text = f"{result} comes out of this {operation}, which could not be entered"
     elif operation != name:
         text = f"in the derivative of {_call(name, got)}, {text}" if got else f"inside it, {text}"
@@ -119,7 +119,7 @@ def _describe(
     advice = [remedies.UNSELECTED] * is_discarded
     if first.followed is not None:
         advice += [remedies.for_given(operation, inputs)]
-    elif operation not in _OPAQUE:
+    elif operation not in OPAQUE:
         known = remedies.for_operation(name, got, operation, inputs, result)
         advice += filter(None, [known or (solver and remedies.MATRICES[solver])])
     return origin_at(source, "not finite", first.step, ". ".join([text, *advice]))
@@ -154,7 +154,7 @@ def _users_inputs(function: TracedFunction, point: Leaves, source: Site, first: 
 
 def _at_element(site: Site, operands: list[Any], link: Link) -> list[Any]:
     """The operands at the non-finite element, for an operation that goes element by element."""
-    if site[-1].primitive.name in (*_MIXING, *_OPAQUE, *remedies.MATRICES):
+    if site[-1].primitive.name in (*_MIXING, *OPAQUE, *remedies.MATRICES):
         return []
     arrays = [x for x in operands if jax.numpy.issubdtype(jax.typeof(x).dtype, np.number)]
     try:
