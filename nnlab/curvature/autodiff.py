@@ -31,11 +31,11 @@ from nnlab.networks.padded import take_rows
 from nnlab.networks.parameters import select_buffers
 from nnlab.networks.passes import TapeEntry, forward_pass, record_batch, zero_perturbations
 
-_WITH_INNER_PRODUCTS = (Attention, RNN, LSTM, GRU)
+_HIDE_THEIR_MATMULS = (Attention, RNN, LSTM, GRU)  # whose output is not itself a matmul's result
 _BIAS_OF = {"w": "b", "w_out": "b_out", "u": "b_u"}
 
 
-def without_buffers(net: Network, params: Params, changed: Params) -> Params:
+def _without_buffers(net: Network, params: Params, changed: Params) -> Params:
     """Return `changed` with the buffers of `params`, so that no derivative reaches them."""
     return replace_leaves(changed, select_buffers(net, params))
 
@@ -44,7 +44,7 @@ def loss_gradients(objective: Objective, params: Params, batch: Batch) -> dict[s
     """Return `jax.grad` of each example's loss, (1, N, ...), by the arrays' dotted names."""
 
     def loss(changed: Params, example: Batch) -> jax.Array:
-        own = without_buffers(objective.net, params, changed)
+        own = _without_buffers(objective.net, params, changed)
         tape = record_batch(objective.net, own, example, None)
         refuse_mixing(objective, tape)
         return add(terms.example_terms(objective, tape, example).values())[0]
@@ -62,7 +62,7 @@ def output_gradients(
 
     def of_example(example: Batch) -> Params:
         def output(changed: Params) -> Any:
-            own = without_buffers(net, params, changed)
+            own = _without_buffers(net, params, changed)
             return record_batch(net, own, example, None)[""].output
 
         tape = record_batch(net, params, example, None)
@@ -82,7 +82,7 @@ def record_layers(
     δ is the gradient with respect to zeros that are added to a map's result. Attention and the
     recurrent layers apply their maps inside `forward`, so there the weights themselves add them.
     """
-    root = root_for(net, batch.x)
+    root, dtype = root_for(net, batch.x), dtype_of(params)
     nodes = [node for node in root.descendants() if node.name in paths]
 
     def of_example(example: Batch) -> Records:
@@ -94,7 +94,7 @@ def record_layers(
                     if name in _BIAS_OF
                 }
                 for node in nodes
-                if isinstance(node.layer, _WITH_INNER_PRODUCTS)
+                if isinstance(node.layer, _HIDE_THEIR_MATMULS)
             }
             with jax.disable_jit():  # a scan is then a Python loop, with a product at each step
                 own = replace_leaves(params, nest(watched))
@@ -120,7 +120,6 @@ def record_layers(
             records[node.name] = LayerRecord(maps, {}, take_rows(entry.context.mask, None))
         return records
 
-    dtype = dtype_of(params)
     return run_examples_alone(of_example, batch)
 
 

@@ -77,7 +77,8 @@ def ggn_diagonal(
     params = reading.check_model(objective, params, method)
     samples, key = methods.check_samples(samples, key)
     function = functools.partial(_sum_diagonal, objective, method, samples)
-    return divide(*reading.sum_over_data(function, objective, params, data, key, progress=progress))
+    sums, rows = reading.sum_over_data(function, objective, params, data, key, progress=progress)
+    return _mean(sums, rows)
 
 
 def _sum_moments(
@@ -117,6 +118,5 @@ def _variance(moments: tuple[Params, Params], rows: Any) -> Params:
 
 
 @bounded_jit
-def divide(sums: Any, rows: Any) -> Any:
-    """Divide each array of a pytree by `rows`."""
+def _mean(sums: Params, rows: Any) -> Params:
     return jax.tree.map(lambda total: total / rows, sums)

@@ -191,7 +191,8 @@ def _fill_matrix(
     what = f"a result of shape {shape}"
     reading.refuse_if_too_large(what, int(np.prod(shape, dtype=float)), dtype_of(params), remedy)
     capacity = min(_tile_capacity(net, batch.x, method) for batch in (*rows, *(columns or ())))
-    size = max(1, min(capacity // passes, _MAX_TILE_ROWS * 4 // max(4, *entry, 0)))
+    outputs = entry[0] if entry else 1  # an entry of more than 4 × 4 makes the tiles smaller
+    size = max(1, min(capacity // passes, _MAX_TILE_ROWS * 4 // max(4, outputs)))
     if max(shape[:2]) <= size and len(rows) == len(columns or rows) == 1 and not progress:
         return run_compiled(tile, params, rows[0], columns and columns[0])
     if reading.is_under_jit():

@@ -107,14 +107,8 @@ def _generate(
     nodes, stateful = list(root_for(net, prompt).children.values()), _stateful_paths(net)
     # After the last layer with a state, only the last position matters. For a large vocabulary,
     # that leaves out much of the prompt's cost.
-    end = max(
-        (
-            i + 1
-            for i, node in enumerate(nodes)
-            if any(p.partition(".")[0] == node.name for p in stateful)
-        ),
-        default=1,
-    )
+    top_level = {path.partition(".")[0] for path in stateful}
+    end = max((i for i, node in enumerate(nodes, start=1) if node.name in top_level), default=1)
 
     def next_token(x: jax.Array, mask: Any, states: dict[str, Any], step: Any) -> jax.Array:
         """Read `x`, update `states` in place, and choose a token, (N, 1)."""

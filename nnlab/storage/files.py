@@ -170,9 +170,8 @@ def read(path: AnyPath, mapped: bool = False) -> tuple[dict[str, Any], dict[str,
         raise ValueError(f"{path} is cut short, damaged or not an nnlab file ({error})") from error
     recorded = header.pop(_CHECKSUM, None)
     has_checksum = recorded or header["version"] != 1  # format 1 need not have one
-    if has_checksum and recorded != _checksum(
-        header, arrays, map(arrays.__getitem__, sorted(arrays))
-    ):
+    values = (arrays[name] for name in sorted(arrays))
+    if has_checksum and recorded != _checksum(header, arrays, values):
         raise ValueError(f"{path} is damaged: it does not match its checksum. Use another copy")
     return header, arrays
 

@@ -13,7 +13,12 @@ from nnlab.tables.columns import Encoding
 from nnlab.tables.reading import inference
 from nnlab.tables.reading.cells import Cells
 from nnlab.tables.reading.footer import drop_footer
-from nnlab.tables.reading.messages import format_list, format_option, raise_problems
+from nnlab.tables.reading.messages import (
+    describe_missing_targets,
+    format_list,
+    format_option,
+    raise_problems,
+)
 from nnlab.tables.reading.read import open_sheet, read_cells, select_columns
 from nnlab.tables.reading.sheet import Column, ReadOptions, Sheet
 from nnlab.tables.scaling import Scaling, identity_scaling, standard_scaling
@@ -175,12 +180,9 @@ def _rows_with_target(
             f"{format_list(words)} was read as a label; if it is missing, use {remedy}"
         )
     if not rows.all():
-        note = f"{(~rows).sum():,} row(s) without a target were left out"
-        if (
-            cells.words.any()
-            and any(map(str.isalpha, cells.value_counts(~rows)))
-            and not missing_words
-        ):
+        note = describe_missing_targets((~rows).sum())
+        could_be_label = cells.words.any() and any(map(str.isalpha, cells.value_counts(~rows)))
+        if could_be_label and not missing_words:
             note += f"; if their word is a label, use {format_option('keep', [name])}"
         sheet.notes.append(note)
     return rows
@@ -249,7 +251,7 @@ def _read_test_file(
         if not rows.any():
             sheet.problems.append("no row has a target")
         elif not rows.all():
-            sheet.notes.append(f"{(~rows).sum():,} row(s) without a target were left out")
+            sheet.notes.append(describe_missing_targets((~rows).sum()))
         if not schema.labels and target.words.any():
             columns.report_invalid(sheet, position, target, target.words)
         y = targets.encode_targets(sheet, target, rows, schema.labels)

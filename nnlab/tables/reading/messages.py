@@ -17,6 +17,10 @@ def format_list(items: Sequence[Any], limit: int = 5) -> str:
     return ", ".join(map(str, items[:limit])) + more
 
 
+def describe_missing_targets(count: int) -> str:
+    return f"{count:,} row(s) without a target were left out"
+
+
 def raise_problems(path: Any, problems: Sequence[str]) -> None:
     """Raise one ValueError that lists all of a file's problems, if it has any."""
     if len(problems) == 1:

@@ -105,11 +105,8 @@ def build_sheet(
             break
         width -= 1
     sheet = Sheet(path, columns[:width], names and names[:width], lines)
-    sheet.empty_columns, sheet.notes, sheet.problems = (
-        columns[width:],
-        layout.notes,
-        layout.problems,
-    )
+    sheet.empty_columns = columns[width:]
+    sheet.notes, sheet.problems = layout.notes, layout.problems
     return sheet
 
 

@@ -9,7 +9,7 @@ from nnlab.storage.files import AnyPath
 from nnlab.tables.reading import inference
 from nnlab.tables.reading.cells import Cells, describe_invalid, stack_columns
 from nnlab.tables.reading.footer import drop_footer
-from nnlab.tables.reading.messages import format_option, raise_problems
+from nnlab.tables.reading.messages import describe_missing_targets, format_option, raise_problems
 from nnlab.tables.reading.parsing import BOOLEANS
 from nnlab.tables.reading.read import open_sheet, read_cells, select_columns
 from nnlab.tables.reading.sheet import Column, ReadOptions, Sheet
@@ -107,7 +107,7 @@ def _targets(sheet: Sheet, j: int, cells: Cells, rows: np.ndarray) -> np.ndarray
     if not rows.any():
         sheet.problems.append(f"the target {sheet.column_name(j)!r} is empty; check `target`")
     elif not rows.all():
-        sheet.notes.append(f"{(~rows).sum():,} row(s) without a target were left out")
+        sheet.notes.append(describe_missing_targets((~rows).sum()))
     if np.isfinite(cells.numbers[rows]).all():
         if not inference.labels_collide_as_numbers(cells, rows):
             return cells.numbers[rows]
