@@ -33,7 +33,10 @@ CASES = [
 
 @pytest.fixture(scope="module")
 def results():
+    resnet = nnlab.bench.cases._resnet(2, 1)
+    one_block = nnlab.Network([*resnet.layers[:5], *resnet.layers[-2:]], resnet.input_shape)
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(nnlab.bench.cases, "_resnet", lambda *_: one_block)  # quicker to compile
         patch.setattr(timing, "memory_limit", lambda: 1 << 24)  # which keeps the ceilings small
         return json.loads(json.dumps(nnlab.bench.run(quick=True, cases=CASES), allow_nan=False))
 
