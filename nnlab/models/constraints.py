@@ -113,11 +113,19 @@ def prune(net: Network, params: Params, share: float) -> Params:
     if arguments.number("share", share) > 1:
         raise ValueError(f"share must be from 0 to 1, got {share}")
     params, magnitudes = _params_and_magnitudes(net, params)
-    is_pruned = np.zeros(len(magnitudes), bool)
-    is_pruned[np.argsort(magnitudes, kind="stable")[: round(share * len(magnitudes))]] = True
+    is_pruned = _are_smallest(magnitudes, round(share * len(magnitudes)))
     ends = np.cumsum([w.size for w in jax.tree.leaves(select_weights(net, params))])
     masks = iter(np.split(is_pruned, ends))
     return map_weights(net, lambda w: jnp.where(next(masks).reshape(w.shape), 0, w), params)
+
+
+def _are_smallest(values: np.ndarray, count: int) -> np.ndarray:
+    """Mark the `count` smallest values. Of equal ones, the first are marked."""
+    values = np.where(np.isnan(values), np.inf, values)
+    threshold = np.partition(values, count - 1)[count - 1] if count else -np.inf
+    marked = values < threshold
+    marked[np.flatnonzero(values == threshold)[: count - marked.sum()]] = True
+    return marked
 
 
 def sparsity(net: Network, params: Params, below: float = 0.0) -> float:

@@ -36,6 +36,14 @@ def test_pruned_weights_stay_zero_and_the_rest_train():
         np.testing.assert_array_equal(trained[name]["w"] == own["w"], own["w"] == 0)
 
 
+@pytest.mark.parametrize("count", [0, 1, 7, 12])
+def test_of_equal_weights_the_first_are_pruned(count):
+    w = np.random.default_rng(0).choice(np.float32([-2, -1, 1, 2]), (3, 4))
+    pruned = nnlab.prune(nnlab.mlp((3, 4), bias=False), {"dense1": {"w": w}}, count / 12)
+    smallest = np.argsort(abs(w).ravel(), kind="stable")[:count]
+    assert np.flatnonzero(pruned["dense1"]["w"] == 0).tolist() == sorted(smallest)
+
+
 def test_max_norm_bounds_each_unit_and_leaves_the_rest():
     net = nnlab.Network([nnlab.Conv2D(3, (2, 1))], (2, 1, 1))
     params = {
