@@ -2,16 +2,20 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 
 from nnlab._support import arguments
 from nnlab._support.arrays import Params, nest
+from nnlab.compilation.cache import LRUCache
 from nnlab.networks.network import Network
 from nnlab.networks.nodes import Node, nodes_by_path, root_node, top_level_nodes
 from nnlab.networks.parameters import check_params
 
 NetAndParams = tuple[Network, Params]
+
+_networks = LRUCache(16)  # building one takes longer than `encode` takes to run it
 
 
 def stack(front: NetAndParams, back: NetAndParams, freeze: bool = False) -> NetAndParams:
@@ -52,7 +56,7 @@ def assemble(parts: Sequence[tuple[Network, Params, Sequence[Node]]]) -> NetAndP
     weight.
     """
     nodes = [node for _, _, chosen in parts for node in chosen]
-    plain = Network([node.layer for node in nodes], nodes[0].in_shape)
+    plain = _chain(nodes)
     new_paths = iter(nodes_by_path(plain))
     result, ties, frozen = {}, [], []
     for net, params, chosen in parts:
@@ -67,4 +71,13 @@ def assemble(parts: Sequence[tuple[Network, Params, Sequence[Node]]]) -> NetAndP
         for outer, dot, inner in (path.partition(".") for path in net.frozen):
             if outer in renamed:
                 frozen.append(renamed[outer] + dot + inner)
-    return dataclasses.replace(plain, ties=ties, frozen=frozen), nest(result)
+    return _chain(nodes, tuple(ties), tuple(frozen)), nest(result)
+
+
+def _chain(
+    nodes: Sequence[Node], ties: tuple[Any, ...] = (), frozen: tuple[str, ...] = ()
+) -> Network:
+    """Build the network of these nodes' layers, or find it among those that were built last."""
+    layers, in_shape = [node.layer for node in nodes], nodes[0].in_shape
+    key = tuple(map(id, layers)), repr(in_shape), ties, frozen  # the network keeps the ids in use
+    return _networks.get(key, lambda: (Network(layers, in_shape, ties=ties, frozen=frozen), 1))
