@@ -10,6 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 from nnlab._support import arguments
 from nnlab._support.arrays import is_traced, widen_to_float32
+from nnlab.compilation.materialize import materialize
 from nnlab.compilation.programs import call_compiled
 from nnlab.curvature import reading
 
@@ -113,7 +114,9 @@ def _flatten(operator: Callable[[Any], Any], like: Any) -> tuple[Callable[..., A
         result = operator(unflatten(vector))
         if (shapes := jax.tree.map(jnp.shape, result)) != jax.tree.map(jnp.shape, like):
             raise ValueError(f"operator must return a pytree shaped as like is; got {shapes}")
-        return ravel_pytree(result)[0].astype(flat.dtype)
+        # On a CPU, a concatenation is slow if it is fused with other operations.
+        leaves = [jnp.ravel(leaf).astype(flat.dtype) for leaf in jax.tree.leaves(result)]
+        return materialize(jnp.concatenate([materialize(leaf) for leaf in leaves]))
 
     return multiply, flat
 
@@ -122,7 +125,9 @@ def _lanczos(multiply: Callable[..., Any], start: jax.Array, steps: int) -> tupl
     """Return the Ritz values, their vectors in the Lanczos basis, the basis, and the residuals."""
     from matfree import decomp
 
-    decompose = decomp.tridiag_sym(min(steps, start.size), materialize=False, custom_vjp=False)
+    decompose = decomp.tridiag_sym(
+        min(steps, start.size), materialize=False, reortho="none", custom_vjp=False
+    )
     with jax.default_matmul_precision("highest"):
         basis, (diagonal, beside), last, _ = decompose(multiply, start)
     # If the start lies in a small invariant subspace, the iteration ends early, and what follows
