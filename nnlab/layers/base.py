@@ -61,9 +61,9 @@ class Layer(abc.ABC):
         buffers: The parameters that are not trained, such as running statistics, as {name: initial
             value}. `init` must return them too, and `next_buffers` updates them.
         mixes_examples: Whether one example's output depends on other examples. With False,
-            per-example gradients take one backward pass. With None, which means unknown, they take
-            one per example. With True they are refused, and with "in training" they are refused
-            in training mode.
+            per-example gradients take one backward pass, and `evaluate` may split a batch. With
+            None, which means unknown, they take one pass per example. With True they are refused,
+            and with "in training" they are refused in training mode.
         takes_integers: Whether x is integer tokens. Such a layer must come first in its network.
         reads_sequences: Whether x is (N, T, ...) for any length T. A network with such a layer
             accepts other lengths than the one that it was built for.
