@@ -119,6 +119,7 @@ def flat_jit(
     static: dict[str, Hashable],
     donate_argnum: int | None,
     expected_calls: float,
+    compiler_options: tuple[tuple[str, Any], ...] = (),
 ) -> Any:
     """Return the cached `jax.jit` of `function`, as a function of the leaves of `args`."""
     leaves, tree = jax.tree.flatten(args)
@@ -136,11 +137,10 @@ def flat_jit(
         owners = [i for i, arg in enumerate(args) for _ in jax.tree.leaves(arg)]
         donated = [k for k, i in enumerate(owners) if i == donate_argnum]
         jaxpr = jax.jit(flat, donate_argnums=donated).trace(*leaves).jaxpr.jaxpr
-        options = {} if is_nested else options_for(jaxpr, expected_calls)
+        options = {} if is_nested else options_for(jaxpr, expected_calls) | dict(compiler_options)
         size = max(sum(1 for _ in equations(jaxpr)), _MIN_SIZE)
         return jax.jit(flat, donate_argnums=donated, compiler_options=options), size
 
     shapes = tuple(map(jax.typeof, leaves))
-    return _compilations.get(
-        (function, tree, shapes, tuple(static.items()), expected_calls, is_nested), make
-    )
+    settings = tuple(static.items()), expected_calls, compiler_options, is_nested
+    return _compilations.get((function, tree, shapes, settings), make)

@@ -8,6 +8,7 @@ its compilation is looked up by the operations that the trace found.
 import dataclasses
 import functools
 import hashlib
+import math
 import random
 import time
 import weakref
@@ -200,6 +201,13 @@ def run_once(program: Program, *args: Any) -> Any:
     return compile_program(program, args, expected_calls=1)(*jax.tree.leaves(args))
 
 
+def run_without_excess_precision(program: Program, *args: Any) -> Any:
+    """Like `run`, but fused code may not keep a 16-bit intermediate result in float32."""
+    options = (("xla_allow_excess_precision", False),)
+    flat = flat_jit(Program.__call__, (program, *args), {}, None, math.inf, options)
+    return flat(*jax.tree.leaves((program, args)))
+
+
 def compile_program(program: Program, args: Any, expected_calls: float) -> Callable[..., Any]:
     """Return `program` compiled, as a function of the leaves of arguments shaped like `args`."""
     flat = flat_jit(Program.__call__, (program, *jax.tree.leaves(args)), {}, None, expected_calls)
@@ -215,8 +223,10 @@ def call_compiled(function: Callable[..., Any], *args: Any) -> Any:
     return function(*args)
 
 
-def call_compiled_if_cached(function: Callable[..., Any], *args: Any) -> Any:
+def call_compiled_if_cached(
+    function: Callable[..., Any], *args: Any, hoist_constants: bool = False
+) -> Any:
     """Like `call_compiled` if `function` has a key in the trace cache. Otherwise just call it."""
     if any(map(is_traced, jax.tree.leaves(args))) or not (key := trace_cache.cache_key(function)):
         return function(*args)
-    return run(_cached_trace(key, function, args), *args)
+    return run(_cached_trace(key, function, args, hoist_constants), *args)

@@ -16,6 +16,7 @@ from nnlab.compilation.precision import (
     full_precision,
     has_tensorfloat32,
 )
+from nnlab.compilation.programs import run_without_excess_precision, trace_program
 from nnlab.gradcheck.jaxpr.tracing import Settings
 from nnlab.gradcheck.numerics import norm, ratio
 from nnlab.gradcheck.report import PrintableRows
@@ -145,10 +146,8 @@ def _gradient(
         rounded = emulate_tensorfloat32(gradient)
     else:
         rounded = at_precision(gradient, precision if precision == "tensorfloat32" else "float32")
-    # Fused code would otherwise be free to keep intermediate results in float32.
-    compiled = jax.jit(rounded, compiler_options={"xla_allow_excess_precision": False})
     with jax.numpy_dtype_promotion("standard"), jax.debug_nans(False), jax.debug_infs(False):
-        return compiled(*inputs)
+        return run_without_excess_precision(trace_program(rounded, *inputs), *inputs)
 
 
 def _flat(tree: Any) -> np.ndarray:

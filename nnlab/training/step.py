@@ -15,6 +15,7 @@ from nnlab._support.arrays import Params, dtype_of, replace_leaves, widen_to_flo
 from nnlab._support.printing import html_table, text_table
 from nnlab.compilation.explicit_axes import call_with_auto_axes
 from nnlab.compilation.precision import Precision, at_precision
+from nnlab.compilation.programs import call_compiled_if_cached
 from nnlab.networks.batch import Batch
 from nnlab.networks.data import split_data
 from nnlab.networks.display import describe_state
@@ -86,8 +87,9 @@ def step(
 ) -> tuple[State, dict[str, jax.Array]]:
     """Take one training step on one batch. This is the pure function that `fit` loops over.
 
-    Compile it with `jax.jit(nnlab.step, static_argnames="optimizer")`. If you pass `method` or
-    `precision`, they must be static too.
+    It is fastest under `jax.jit(nnlab.step, static_argnames="optimizer")`. If you pass `method` or
+    `precision`, they must be static too. Without `jit`, code of your own, such as a layer or a
+    schedule, makes it run one operation at a time.
 
     Args:
         objective: The `Objective` to minimise.
@@ -110,7 +112,9 @@ def step(
     params = task.partition(state.params)
     batch = task.convert(split_data("the batch", (x, y, weights)), dtype_of(params))
     key = None if key is None else arguments.random_key(key)
-    function = functools.partial(_checked_step, task, optimizer)
+    # With the constants hoisted, a new learning rate or strength needs no new compilation.
+    checked = functools.partial(_checked_step, task, optimizer)
+    function = functools.partial(call_compiled_if_cached, checked, hoist_constants=True)
     return call_with_auto_axes(function, dataclasses.replace(state, params=params), batch, key)
 
 

@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 import numpy as np
+import optax
 import pytest
 from support import assert_close, problem
 
@@ -56,3 +57,24 @@ def test_a_users_layer_sees_values_and_the_loops_beside_it_compile_once(compilat
         objective.value_and_grad(params, x, y.argmax(1))
     assert seen == []
     assert_close(seen_by_layer[-1], objective.net.trace(params, x).outputs["lstm1"], 1e-6)
+
+
+def test_a_step_compiles_once_whatever_the_rate_and_the_strength(compilations):
+    objective, params, x, y = problem([nnlab.Dense(2)], penalty=nnlab.L2(0.1))
+    state = nnlab.init_state(params, optax.sgd(0.5))
+    nnlab.step(objective, optax.sgd(0.5), state, x, y)
+    stronger = dataclasses.replace(objective, penalty=nnlab.L2(0.3))
+    with compilations() as seen:
+        after, _ = nnlab.step(stronger, optax.sgd(0.25), state, x, y)
+    assert seen == []
+    grads = jax.grad(stronger.value)(params, x, y)
+    assert_close(after.params, jax.tree.map(lambda p, g: p - 0.25 * g, params, grads), 1e-6)
+
+
+def test_a_repeated_precision_study_compiles_nothing(compilations):
+    objective, params, x, y = problem([nnlab.Dense(2)])
+    first = nnlab.precision_study(objective, params, x, y, precisions=["bfloat16"])
+    with compilations() as seen:
+        second = nnlab.precision_study(objective, params, x / 3, y, precisions=["bfloat16"])
+    assert seen == []
+    assert first.rows[0].error != second.rows[0].error
