@@ -4,5 +4,6 @@ Start with `programs`, which the rest of nnlab uses in place of `jax.jit`. It re
 `fingerprint`, `hoisting`, `trace_cache` and `cache`, which chooses its `compiler_options`.
 `precision`, `members` and `threefry` are transformations of a traced function, written with the
 helpers in `jaxprs`. Mixed precision also uses `activations` and `fused_attention`.
-`explicit_axes` lets any layer run on a mesh, and `materialize` is tuning for the CPU.
+`explicit_axes` lets any layer run on a mesh, and `convolutions` and `materialize` are tuning
+for the CPU.
 """

@@ -12,7 +12,8 @@ from typing import Any
 import jax
 from jax.extend.core import get_opaque_trace_state
 
-from nnlab.compilation.compiler_options import options_for
+from nnlab.compilation.compiler_options import compiles_for_cpu, options_for
+from nnlab.compilation.convolutions import with_channels_last
 from nnlab.compilation.jaxprs import equations
 
 # A compiled program holds memory and memory maps roughly in proportion to its equations, and a
@@ -136,10 +137,12 @@ def flat_jit(
         flat.__name__ = function.__name__
         owners = [i for i, arg in enumerate(args) for _ in jax.tree.leaves(arg)]
         donated = [k for k, i in enumerate(owners) if i == donate_argnum]
-        jaxpr = jax.jit(flat, donate_argnums=donated).trace(*leaves).jaxpr.jaxpr
+        traced = jax.jit(flat, donate_argnums=donated).trace(*leaves)
+        jaxpr = traced.jaxpr.jaxpr
+        tuned = with_channels_last(flat, traced) if compiles_for_cpu() else flat
         options = {} if is_nested else options_for(jaxpr, expected_calls) | dict(compiler_options)
         size = max(sum(1 for _ in equations(jaxpr)), _MIN_SIZE)
-        return jax.jit(flat, donate_argnums=donated, compiler_options=options), size
+        return jax.jit(tuned, donate_argnums=donated, compiler_options=options), size
 
     shapes = tuple(map(jax.typeof, leaves))
     settings = tuple(static.items()), expected_calls, compiler_options, is_nested

@@ -20,6 +20,13 @@ _WIDE_VECTORS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}  # where th
 _OLDER_EMITTERS = {"xla_cpu_use_fusion_emitters": False}
 
 
+def compiles_for_cpu() -> bool:
+    """Whether the backend is the CPU, or a check has moved its float64 work there."""
+    host = devices.float64_device()
+    is_moved_to_cpu = host is not None and jax.config.values["jax_default_device"] == host
+    return jax.default_backend() == "cpu" or is_moved_to_cpu
+
+
 def options_for(jaxpr: Jaxpr, expected_calls: float) -> dict[str, Any]:
     """Return the options for a program, or none if this release of XLA rejects any of them."""
     options = _preferred_options(jaxpr, expected_calls)
@@ -38,9 +45,7 @@ def _are_accepted(options: tuple[tuple[str, Any], ...]) -> bool:
 
 def _preferred_options(jaxpr: Jaxpr, expected_calls: float) -> dict[str, Any]:
     """Return the options for a program, with optimisation off if its calls would not repay it."""
-    host = devices.float64_device()
-    is_moved_to_cpu = host and jax.config.values["jax_default_device"] == host
-    if jax.default_backend() != "cpu" and not is_moved_to_cpu:
+    if not compiles_for_cpu():
         return {}
     size = sum(1 for _ in equations(jaxpr))
     if expected_calls * _total_elements(jaxpr) > _BREAK_EVEN * size:

@@ -1,30 +1,28 @@
 """The arithmetic of `Conv2D`: its output and its two gradients, each implemented in several ways.
 
-The direct way calls the backend's convolution. The banded, paired and shifted ways are faster on a
-CPU when there are few channels. All give the same numbers.
+The direct way calls the backend's convolution. The banded and paired ways are faster on a CPU when
+there are few channels. All give the same numbers.
 
 x is (N, height, width, in), w is (kernel height, kernel width, in / groups, out), and δ is
 (N, rows, columns, out).
 """
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnlab._support.arrays import Shape, at_least_float32
+from nnlab._support.arrays import Shape
 from nnlab.compilation.materialize import materialize
 from nnlab.layers.backend_convolution import correlate
+from nnlab.layers.matmul import sum_outer_products
 
 # Up to these sizes of the input, the other ways are faster on a CPU than the direct one.
 _FEW_CHANNELS = 8
 _MAX_BANDED_WIDTH = 32
 _MAX_BAND = 1200  # the width, times the channels in, times the channels out
-_MAX_SHIFTED_CHANNELS = 64
-_CHUNK_PIXELS = 4096  # the shifted copies of so many pixels stay in the cache
 
 
 class Geometry(NamedTuple):
@@ -76,8 +74,8 @@ def backward(g: Geometry, x: jax.Array, w: jax.Array, delta: jax.Array) -> tuple
     """Return ∂e/∂w, summed over the batch, and ∂e/∂x."""
     if _suits_band(x, w):
         return _call_on_cpu(banded_backward, direct_backward, g, x, w, delta)
-    if _suits_shifts(g, x):
-        dw = _call_on_cpu(_shifted_weight_grad, weight_grad, g, x, delta)
+    if g.kernel == (1, 1) and not np.any(g.pads):
+        dw = _call_on_cpu(_pointwise_weight_grad, weight_grad, g, x, delta)
         return dw, input_grad(g, w, delta)
     return direct_backward(g, x, w, delta)
 
@@ -86,13 +84,6 @@ def _suits_band(x: jax.Array, w: jax.Array) -> bool:
     _, _, width, channels = x.shape
     is_small = width <= _MAX_BANDED_WIDTH and width * channels * w.shape[3] <= _MAX_BAND
     return is_small and channels <= _FEW_CHANNELS
-
-
-def _suits_shifts(g: Geometry, x: jax.Array) -> bool:
-    """With a stride, the shifted copies of δ are mostly zeros, so there must be few of them."""
-    is_dense = g.stride[1] == 1 or (g.stride[1] == 2 and g.kernel[1] <= 3)
-    is_small = g.output[0] * g.image[1] <= 4 * _CHUNK_PIXELS
-    return is_dense and is_small and x.size > 0 and x.shape[3] <= _MAX_SHIFTED_CHANNELS
 
 
 def _call_on_cpu(tuned: Any, direct: Any, g: Geometry, *arrays: jax.Array) -> Any:
@@ -183,35 +174,9 @@ def _paired_forward(g: Geometry, x: jax.Array, w: jax.Array) -> jax.Array:
     return pairs.reshape(len(x), *g.output, w.shape[3])
 
 
-def _shifted_weight_grad(g: Geometry, x: jax.Array, delta: jax.Array) -> jax.Array:
-    """Compute `weight_grad` as one matrix product for every few images.
-
-    x is shifted once for each row of the kernel, and δ once for each column, so the product holds
-    every pair. A 3 × 3 kernel then needs three copies of each, where patches would be nine of x.
-    """
-    (height, width), left = g.kernel, g.pads[1][0]
-    count = min(len(x), math.ceil(len(x) * g.output[0] * g.image[1] / _CHUNK_PIXELS))
-    size = math.ceil(len(x) / count)
-
-    def chunks(images: jax.Array) -> jax.Array:
-        padded = jnp.pad(images, [(0, -len(x) % size), (0, 0), (0, 0), (0, 0)])
-        return padded.reshape(-1, size, *images.shape[1:])
-
-    def shift(delta: jax.Array, start: int) -> jax.Array:
-        columns = start, g.image[1] - g.span[1] - start, g.stride[1] - 1
-        return jax.lax.pad(delta, delta.dtype.type(0), [(0, 0, 0), (0, 0, 0), columns, (0, 0, 0)])
-
-    def add_chunk(total: jax.Array, chunk: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        lines = jnp.pad(chunk[0], [(0, 0), g.pads[0], (0, 0), (0, 0)])
-        xs = jnp.concatenate([lines[:, i : i + g.span[0] : g.stride[0]] for i in range(height)], -1)
-        deltas = jnp.concatenate([shift(chunk[1], j - left) for j in range(width)], -1)
-        product = xs.reshape(-1, xs.shape[3]).T @ deltas.reshape(-1, deltas.shape[3])
-        return total + product.astype(total.dtype), None
-
-    wide = at_least_float32(x.dtype)
-    zeros = jnp.zeros_like(delta, wide, (height * x.shape[3], width * delta.shape[3]))
-    total, _ = jax.lax.scan(add_chunk, zeros, (chunks(x), chunks(delta)))
-    return total.reshape(height, x.shape[3], width, -1).swapaxes(1, 2).astype(x.dtype)
+def _pointwise_weight_grad(g: Geometry, x: jax.Array, delta: jax.Array) -> jax.Array:
+    """Compute `weight_grad` for a kernel of one pixel, as a dense layer does."""
+    return sum_outer_products(x[:, :: g.stride[0], :: g.stride[1]], delta)[None, None]
 
 
 def banded_forward(g: Geometry, x: jax.Array, w: jax.Array) -> jax.Array:

@@ -1,10 +1,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from support import assert_close, problem
 
 import nnlab
+from nnlab.compilation import convolutions
+from nnlab.compilation.jaxprs import bind
 
 
 def by_loops(x, w, b, stride, padding):
@@ -193,14 +196,48 @@ def test_shapes_that_cannot_work_are_refused(layer, shape, message):
         nnlab.Network([layer], shape)
 
 
-@pytest.mark.parametrize("stride", [1, 2])
-def test_larger_images_of_few_channels_in_a_batch_that_splits_unevenly(stride, x64):
-    layers = [nnlab.Conv2D(2, (3, 2), stride, "same")]
-    objective, params, x, y = problem(layers, (45, 52, 2), rows=5, dtype=float)
-    by_hand, by_autodiff = jax.jit(
-        lambda p: [objective.trace(p, x, y, method=m) for m in ("backprop", "autodiff")]
-    )(params)
-    own = jax.device_get(params["conv2d1"])
-    expected = by_loops(x, own["w"], own["b"], np.full(2, stride), "same")
-    assert_close(by_hand.outputs["conv2d1"], expected, 1e-13)
-    assert_close(by_hand, by_autodiff, 1e-12)
+@pytest.mark.parametrize("seed", range(8))
+def test_many_channels_in_float32(seed):
+    rng = np.random.default_rng(seed)
+    kernel, stride = rng.integers(1, 5, 2) if seed else (1, 1), rng.integers(1, 4, 2)
+    padding, channels = rng.integers(0, 3, 2) * (seed > 0), (5, 8, 17, 20)[seed % 4]
+    layer = nnlab.Conv2D(18, kernel, stride, padding)
+    _, params, x, y = problem([layer], (6, 7, channels), rows=5)
+
+    def plain(x, w):
+        pads, order = [(p, p) for p in padding], ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(x, w, stride, pads, dimension_numbers=order)
+
+    @jax.jit
+    def both(own, x, delta):
+        output, cache = layer.forward(own, x, None)
+        grads, dx = layer.backward(own, cache, delta)
+        expected, pull_back = jax.vjp(plain, x, own["w"])
+        return (output - own["b"][None, None, None], dx, grads["w"]), (expected, *pull_back(delta))
+
+    assert_close(*both(params["conv2d1"], x, y), 1e-5)
+
+
+def test_a_strided_convolution_of_many_channels_is_checked_in_float64():
+    objective, *args = problem([nnlab.Conv2D(17, 3, 2, (1, 0))], (4, 5, 4), rows=2)
+    nnlab.testing.assert_cross_check(objective, *args)
+
+
+def test_fit_gives_any_convolution_the_axis_order_that_is_fast_in_a_loop(monkeypatch):
+    def loss(w, x, y, key):
+        return ((jax.lax.conv(x, w, (1, 2), "VALID") - y) ** 2).mean()  # with channels first
+
+    rng, orders = np.random.default_rng(0), set()
+    w, x, y = (
+        rng.standard_normal(s, np.float32) for s in [(3, 2, 2, 3), (4, 2, 5, 7), (4, 3, 4, 3)]
+    )
+    expected = w - 0.1 * jax.jit(jax.grad(loss))(w, x, y, None)
+    monkeypatch.setattr(
+        convolutions,
+        "bind",
+        lambda eqn, *a: orders.add(eqn.params["dimension_numbers"]) or bind(eqn, *a),
+    )
+    assert_close(
+        nnlab.fit(loss, w, (x, y), optimizer=optax.sgd(0.1), epochs=1).params, expected, 1e-5
+    )
+    assert orders == {((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))}

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, no_effects, primitives
 
+from nnlab.compilation.convolutions import without_needless_dilation
 from nnlab.compilation.jaxprs import equations
 from nnlab.gradcheck.jaxpr.dtypes import is_float, is_rounded, rounds_to
 from nnlab.gradcheck.jaxpr.primitives import is_known
@@ -96,6 +97,8 @@ class Widening:
             params["interpret"] = params["interpret"] or True  # no accelerator has float64 kernels
         if old.primitive.name in _ARITHMETIC and self.jitter is None:
             new = new.replace(invars=list(map(_as_written, old.invars, new.invars)))
+        if old.primitive is primitives.conv_general_dilated_p:
+            params = without_needless_dilation(params)
         if "precision" in params:
             params["precision"] = _HIGHEST
         return iter([new.replace(params=params)])
