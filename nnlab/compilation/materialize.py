@@ -1,4 +1,4 @@
-"""Keeping XLA's CPU backend from computing an array again in each operation that reads it."""
+"""Steering which arrays XLA's CPU backend stores, and which it computes where they are read."""
 
 import jax
 import jax.numpy as jnp
@@ -15,3 +15,13 @@ def materialize(x: jax.Array) -> jax.Array:
         return jax.lax.cond(jax.lax.optimization_barrier(True), lambda x: x, jnp.zeros_like, x)
 
     return jax.lax.platform_dependent(x, cpu=through_branch, default=lambda x: x)
+
+
+def fused_product(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Return `a * b`, for a product that is about to be summed.
+
+    The library that sums on a CPU would take over a plain product, and both factors would then have
+    to be stored. It cannot take over a selection, so the compiler computes them on the way.
+    """
+    product = a * b
+    return jnp.where(jnp.isnan(product), -product, product)

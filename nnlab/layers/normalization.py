@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from nnlab._support import arguments
 from nnlab._support.arrays import Params, Shape, at_least_float32
+from nnlab.compilation.materialize import fused_product
 from nnlab.layers.affine_maps import AffineMap, affine_map
 from nnlab.layers.base import Layer
 from nnlab.layers.masks import expand
@@ -249,14 +250,14 @@ class BatchNorm(_Norm):
 
     def backward(self, params: Params, cache: Any, delta: jax.Array) -> tuple[Params, jax.Array]:
         n, r, statistics = cache
-        axes = tuple(range(delta.ndim - 1))
-        grads = {"scale": _sum_rows(delta * n), "bias": _sum_rows(delta)}
+        axes, product = tuple(range(delta.ndim - 1)), fused_product(delta, n)
+        grads = {"scale": _sum_rows(product), "bias": _sum_rows(delta)}
         if statistics is not None:
             if (included := statistics[2]) is None:
-                delta = delta - _mean(delta, axes, None) - n * _mean(delta * n, axes, None)
+                delta = delta - _mean(delta, axes, None) - n * _mean(product, axes, None)
             else:
                 mean_delta, mean_product = (
-                    _share(d, axes, True, included) for d in (delta, delta * n)
+                    _share(d, axes, True, included) for d in (delta, product)
                 )
                 delta = jnp.where(included, delta - mean_delta - n * mean_product, delta)
         return grads, _along(r * params["scale"], n) * delta
