@@ -4,8 +4,7 @@ Inside these layers time is the first axis, as `jax.lax.scan` needs it, and `ds`
 the pre-activations. With `reverse`, that axis is flipped. At padding, a step hands on its state
 unchanged, and so in the backward pass it hands on the state's gradient unchanged.
 
-The weights' gradients are large products outside the loops, and so is x W in `RNN` and `GRU`.
-`LSTM` computes x W inside its loop, since storing it for four gates costs more than it saves.
+x W and the weights' gradients are large products outside the loops.
 """
 
 import abc
@@ -19,6 +18,7 @@ from jax.typing import DTypeLike
 
 from nnlab._support import arguments
 from nnlab._support.arrays import Params, Shape
+from nnlab.compilation.materialize import materialize
 from nnlab.compilation.programs import call_compiled_if_cached
 from nnlab.layers.affine_maps import AffineMap, affine_map
 from nnlab.layers.base import optional_setting
@@ -107,14 +107,15 @@ class _Recurrent(Affine):
     def _batch_first(self, x: jax.Array) -> jax.Array:
         return (jnp.flip(x, 0) if self.reverse else x).swapaxes(0, 1)
 
-    def _backward_inputs(self, delta: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        """Return the backward scan's initial carry, (N, size), and each step's δ, (T, N, size).
+    def _backward_inputs(self, params: Params, delta: jax.Array) -> tuple[Any, Any, Any]:
+        """Return Uᵀ, the backward scan's initial carry, (N, size), and each δₜ, (T, N, size).
 
         If only the last state is output, δ is the initial carry and the steps have none.
         """
+        u_t = materialize(params["u"].T)
         if self.return_sequences:
-            return jnp.zeros_like(delta[:, 0]), self._time_first(delta)
-        return delta, None
+            return u_t, jnp.zeros_like(delta[:, 0]), self._time_first(delta)
+        return u_t, delta, None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -163,10 +164,10 @@ class RNN(_Recurrent):
             h, delta, is_real = step
             dh = _add_delta(dh_next, delta)
             ds = _if_real(is_real, (1 - h) * (1 + h) * dh, 0)
-            return _if_real(is_real, ds @ params["u"].T, dh), ds
+            return _if_real(is_real, ds @ u_t, dh), ds
 
         (x, h), is_real = cache
-        dh_last, deltas = self._backward_inputs(delta)
+        u_t, dh_last, deltas = self._backward_inputs(params, delta)
         _, ds = jax.lax.scan(backward_step, dh_last, (h, deltas, is_real), reverse=True)
         return x, ds, _previous(h), ds
 
@@ -209,8 +210,8 @@ class LSTM(_Recurrent):
 
     def _scan(self, params: Params, x: jax.Array, is_real: Any, state: Any) -> tuple[Any, Any, Any]:
         def forward_step(carry: Any, step: Any) -> Any:
-            (h_prev, c_prev), (x, is_real) = carry, step
-            s = self._add_bias(params, x @ params["w"] + h_prev @ params["u"])
+            (h_prev, c_prev), (projected, is_real) = carry, step
+            s = self._add_bias(params, projected + h_prev @ params["u"])
             i, f, g, o = jnp.split(s, 4, -1)
             i, f, g, o = logistic(i), logistic(f), jnp.tanh(g), logistic(o)
             c = f * c_prev + i * g
@@ -218,8 +219,9 @@ class LSTM(_Recurrent):
             h, c = _if_real(is_real, h, h_prev), _if_real(is_real, c, c_prev)
             return (h, c), (h, h_prev, (i, f, g, o, c_prev))
 
-        zeros = jnp.zeros_like(x, jnp.result_type(x, *params.values()), (x.shape[1], self.size))
-        state, (h, *saved) = jax.lax.scan(forward_step, state or (zeros, zeros), (x, is_real))
+        projected = x @ params["w"]
+        state = state or (jnp.zeros_like(projected[0, :, : self.size]),) * 2
+        state, (h, *saved) = jax.lax.scan(forward_step, state, (projected, is_real))
         return h, state, (x, *saved)
 
     def _backward_scan(self, params: Params, cache: Any, delta: jax.Array) -> tuple[Any, ...]:
@@ -235,11 +237,11 @@ class LSTM(_Recurrent):
                 dh * tanh_c * o * (1 - o),
             ]
             ds = _if_real(is_real, jnp.concatenate(dgates, -1), 0)
-            dh, dc = _if_real(is_real, ds @ params["u"].T, dh), _if_real(is_real, f * dc, dc_next)
+            dh, dc = _if_real(is_real, ds @ u_t, dh), _if_real(is_real, f * dc, dc_next)
             return (dh, dc), ds
 
         (x, h_prev, saved), is_real = cache
-        dh_last, deltas = self._backward_inputs(delta)
+        u_t, dh_last, deltas = self._backward_inputs(params, delta)
         initial = dh_last, jnp.zeros_like(dh_last)
         _, ds = jax.lax.scan(backward_step, initial, (saved, deltas, is_real), reverse=True)
         return x, ds, h_prev, ds
@@ -306,11 +308,11 @@ class GRU(_Recurrent):
             dm_n = r * da_n
             da = _if_real(is_real, jnp.concatenate([da_r, da_z, da_n], -1), 0)
             dm = _if_real(is_real, jnp.concatenate([da_r, da_z, dm_n], -1), 0)
-            return _if_real(is_real, dm @ params["u"].T + z * dh, dh), (da, dm)
+            return _if_real(is_real, dm @ u_t + z * dh, dh), (da, dm)
 
         (x, saved), is_real = cache
         *_, h_prev = saved
-        dh_last, deltas = self._backward_inputs(delta)
+        u_t, dh_last, deltas = self._backward_inputs(params, delta)
         _, (da, dm) = jax.lax.scan(backward_step, dh_last, (saved, deltas, is_real), reverse=True)
         return x, da, h_prev, dm
 
