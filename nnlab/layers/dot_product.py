@@ -20,7 +20,7 @@ from nnlab._support.arrays import at_least_float32
 from nnlab.compilation.fused_attention import mark_backward, mark_forward
 
 # The most positions in a block. jax 0.10 keeps the products of smaller blocks on one CPU core.
-_BLOCK = 512 if jax.__version_info__ < (0, 11) else 256
+_BLOCK = 384 if jax.__version_info__ < (0, 11) else 256
 _SHORT = 128  # up to this length, P is stored
 
 
@@ -76,13 +76,12 @@ def backward(
     else:
         blocks = _Blocks(q.shape[2], causal)
         qs, ks, vs, das, sums = map(blocks.split, (q, k, v, da, row_sums))
-        ks_t = ks.mT
 
         def backward_step(carry: Any, pair: jax.Array) -> Any:
             i, j = pair
             logits = ks[j] @ qs[i].mT - saved[i].mT
             p_t = jnp.exp(jnp.where(blocks.is_visible(i, j, mask).mT, logits, -jnp.inf))
-            grads = _qkv_grads(p_t.astype(q.dtype), qs[i], ks_t[j], vs[j], das[i], sums[i])
+            grads = _qkv_grads(p_t.astype(q.dtype), qs[i], ks[j].mT, vs[j], das[i], sums[i])
             return jax.tree.map(lambda d, n, x: _put(d, n, d[n] + x), carry, (i, j, j), grads), None
 
         zeros = _wide_zeros(qs)
