@@ -1,6 +1,7 @@
 """The matrix product that gives a weight its gradient."""
 
 import jax
+import jax.numpy as jnp
 
 
 def sum_outer_products(x: jax.Array, delta: jax.Array) -> jax.Array:
@@ -14,3 +15,17 @@ def sum_outer_products(x: jax.Array, delta: jax.Array) -> jax.Array:
         x.T, cpu=jax.lax.optimization_barrier, default=lambda t: t
     )
     return transposed @ delta
+
+
+def scaled_affine_grads(scale: jax.Array, x: jax.Array, delta: jax.Array) -> dict[str, jax.Array]:
+    """Return ∂e/∂W = xᵀ δ and ∂e/∂b = Σ δ, with each row of δ multiplied by `scale`, (rows, 1)."""
+
+    def apart() -> dict[str, jax.Array]:
+        return {"w": sum_outer_products(scale * x, delta), "b": (scale * delta).sum(0)}
+
+    def together() -> dict[str, jax.Array]:
+        """The bias is the weight of an input of 1, which saves a pass over a wide δ."""
+        both = sum_outer_products(jnp.concatenate([scale * x, scale], 1), delta)
+        return {"w": both[:-1], "b": both[-1]}
+
+    return jax.lax.platform_dependent(cpu=together, default=apart)

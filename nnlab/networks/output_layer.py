@@ -16,7 +16,7 @@ import jax.numpy as jnp
 
 from nnlab._support.arrays import Params, at_least_float32
 from nnlab.layers.masks import expand
-from nnlab.layers.matmul import sum_outer_products
+from nnlab.layers.matmul import scaled_affine_grads, sum_outer_products
 
 _MIN_ROWS = 128  # with fewer, the matmuls wait for memory
 _MIN_LOGITS = 1 << 20  # in a block; smaller ones would save no memory worth their loop
@@ -139,8 +139,9 @@ def _block(params: Params, smoothing: float, sums: Any, block: Any) -> tuple[Any
     is_hidden = (factors == 0) & ~jnp.isfinite(total)
     unscaled, total = jnp.where(is_hidden[:, None], 0, unscaled), jnp.where(is_hidden, 1, total)
     scale = jnp.where(is_valid | (factors == 0), factors / total, jnp.nan)[:, None]
-    grads = {"w": sum_outer_products(scale * x.astype(wide), unscaled)}
     if "b" in params:
-        grads["b"] = (scale * unscaled).sum(0)
+        grads = scaled_affine_grads(scale, x.astype(wide), unscaled)
+    else:
+        grads = {"w": sum_outer_products(scale * x.astype(wide), unscaled)}
     dx = scale * (unscaled @ w.astype(wide).T)
     return jax.tree.map(jnp.add, sums, grads), (losses, is_right, dx)
