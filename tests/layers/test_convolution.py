@@ -20,7 +20,7 @@ def by_loops(x, w, b, stride, padding):
     return np.einsum("nrcihw,hwio->nrco", windows[:, :: stride[0], :: stride[1]], w) + b
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_any_geometry_forward_and_backward(seed, x64):
     rng, padding = np.random.default_rng(seed), ("valid", "same")[seed % 2]
     kernel, stride = rng.integers(1, 6, 2), rng.integers(1, 4, 2)

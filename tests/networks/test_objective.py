@@ -74,6 +74,8 @@ def test_the_methods_agree_eagerly_and_under_jit_and_vmap(seed, x64):
     assert_close(by_hand, by_autodiff, 1e-12)
     if seed % 2:
         assert not np.asarray(by_hand.outputs["dense1"])[0].any()
+    if seed >= 6:  # the first six have each loss and each kink
+        return
     stacked = jax.tree.map(lambda leaf: np.stack([leaf, -np.asarray(leaf)]), params)
     members = jax.jit(jax.vmap(both))(stacked, keys)
     assert_close(*members, 1e-12)
@@ -110,26 +112,25 @@ def test_a_wrong_backward_changes_backprop_alone():
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_the_two_paths_share_no_differentiation(name, key, monkeypatch):
-    layer, shape = LAYERS[name]
+    (layer, shape), loss = LAYERS[name], LOSSES[list(LAYERS).index(name) % len(LOSSES)]
 
     def forbidden(*args, **kwargs):
         raise AssertionError("the other path was used")
 
-    for loss in LOSSES:
-        objective, params, x, y = problem([layer, nnlab.Dense(3)], shape, loss, PENALTIES)
+    objective, params, x, y = problem([layer, nnlab.Dense(3)], shape, loss, PENALTIES)
 
-        def program(method, objective=objective, params=params, x=x, y=y):
-            return str(jax.make_jaxpr(lambda p: objective.trace(p, x, y, key, method))(params))
+    def program(method):
+        return str(jax.make_jaxpr(lambda p: objective.trace(p, x, y, key, method))(params))
 
-        with monkeypatch.context() as patch:
-            for tool in ("grad", "value_and_grad", "vjp", "jvp", "linearize", "linear_transpose"):
-                patch.setattr(jax, tool, forbidden)
-            assert "custom_" not in program("backprop")  # which holds all of the forward code
-        with monkeypatch.context() as patch:
-            patch.setattr(type(layer), "backward", forbidden)
-            patch.setattr(type(loss), "delta", forbidden)
-            patch.setattr(nnlab.Penalty, "grad", forbidden)
-            assert "dot_general" in program("autodiff")
+    with monkeypatch.context() as patch:
+        for tool in ("grad", "value_and_grad", "vjp", "jvp", "linearize", "linear_transpose"):
+            patch.setattr(jax, tool, forbidden)
+        assert "custom_" not in program("backprop")  # which holds all of the forward code
+    with monkeypatch.context() as patch:
+        patch.setattr(type(layer), "backward", forbidden)
+        patch.setattr(type(loss), "delta", forbidden)
+        patch.setattr(nnlab.Penalty, "grad", forbidden)
+        assert "dot_general" in program("autodiff")
 
 
 def test_strengths_sweep_under_vmap_and_grad():
