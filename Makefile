@@ -10,7 +10,7 @@ CUDA_TOOLKIT ?= $(shell nvcc --version 2>/dev/null | grep -q 'release 13' && \
 	nvcc --dryrun -E -x cu /dev/null 2>&1 | sed -n 's/^.. TOP=//p')
 H100_PYTHON = JAX_PLATFORMS=cpu XLA_FLAGS=--xla_gpu_cuda_data_dir=$(CUDA_TOOLKIT) .venv-h100/bin/python
 
-.PHONY: demo test test-newer h100 h100-gpt2-xl lint notebooks docs
+.PHONY: demo test examples test-newer h100 h100-gpt2-xl lint notebooks docs
 
 demo: $(VENV)/.runtime
 	$(VENV)/bin/nnlab train
@@ -18,9 +18,12 @@ demo: $(VENV)/.runtime
 test: $(VENV)/.dev
 	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
+examples: $(VENV)/.dev
+	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4 -m examples tests/test_package.py
+
 test-newer:
 	@if [ -z "$(NEWER_PYTHON)" ]; then echo "Skipping the tests on a newer JAX: no Python 3.12 or newer."; \
-	else $(MAKE) test PYTHON="$(NEWER_PYTHON)" VENV=.venv-newer; fi
+	else $(MAKE) test examples PYTHON="$(NEWER_PYTHON)" VENV=.venv-newer; fi
 
 # Compile for an H100 and read the optimised programs. It needs no GPU.
 h100:

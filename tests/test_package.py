@@ -32,6 +32,7 @@ jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has starte
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.mark.examples
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
 def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
