@@ -24,7 +24,7 @@ _BACKWARD = {f"{name}_backward": causal for name, causal in _FORWARD.items()}
 
 
 def mark_forward(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Mark `function(causal, q, k, v, mask)`, which returns A and one array for its backward."""
+    """Mark `function(causal, q, k, v, mask)`, which returns its output `a` and `saved`."""
     return _named_calls(function, _FORWARD)
 
 
@@ -117,8 +117,9 @@ def _choose(fused: Any, inputs: tuple[jax.Array, ...], plain: Any) -> list[jax.A
 def _on_each_device(fused: Any, inputs: tuple[jax.Array, ...]) -> list[jax.Array]:
     """Call `fused` on each device's share of the rows and heads.
 
-    The kernel needs q, k and v split alike, and only there, which the compiler does not ensure.
-    The mesh's first axis takes the rows if it can, and the others the heads.
+    The kernel needs q, k and v to be sharded alike, and only over rows and heads, which the
+    compiler does not ensure. The mesh's first axis splits the rows if it can, and the other axes
+    split the heads.
     """
     mesh = jax.sharding.get_abstract_mesh()
     mesh = jax.typeof(inputs[0]).sharding.mesh if mesh.empty else mesh

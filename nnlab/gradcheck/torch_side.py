@@ -1,4 +1,4 @@
-"""Runs a PyTorch function on NumPy arrays. Nothing here computes with JAX, so a callback may."""
+"""Runs a PyTorch function on NumPy arrays. It never calls XLA, so it is safe in a callback."""
 
 import collections
 import dataclasses
@@ -108,7 +108,7 @@ class TorchCall:
     ) -> list[np.ndarray]:
         """Returns the cotangents of the `wanted` inputs, given those of some outputs.
 
-        PyTorch's complex cotangents are the conjugates of JAX's, which these are.
+        Complex cotangents follow JAX's convention here. PyTorch's are their conjugates.
         """
         torch = import_torch()
         with _lock, torch.inference_mode(False):
@@ -129,7 +129,7 @@ class TorchCall:
     def find_outputs(self, types: Sequence[jax.ShapeDtypeStruct], wanted: Sequence[int]) -> Outputs:
         """Runs the function on made-up inputs of these types, until it accepts one set.
 
-        It is first asked to record its graph, which a function that calls `.numpy()` refuses.
+        Each set is tried with `requires_grad` and then without, which `.numpy()` needs.
         """
         errors = []
         for (arrays, device), tracked in itertools.product(_stand_ins(types), (wanted, ())):

@@ -43,7 +43,7 @@ class Layer(abc.ABC):
 
     An input or an output is an array or a dict of them, and its shape is then a dict of shapes.
 
-    `forward` asks for more by having further arguments, with any of these names:
+    `forward` may declare any of these further arguments, which the network then passes by name:
 
         mask        (N, T) and True at the real positions, or None if x is not padded
         training    whether the layer is in training mode, which it can be without a key
@@ -292,7 +292,7 @@ class Layer(abc.ABC):
         return type(self)._affine_maps is not Layer._affine_maps
 
     def _named_chains(self) -> list[dict[str, "Layer"]]:
-        """Return each chain's layers by their path from here. Only a container has chains."""
+        """Return a container's chains (layers in sequence), each as a dict of layers by path."""
         return []
 
     def _is_positionwise(self, in_shape: Any, out_shape: Any) -> bool:

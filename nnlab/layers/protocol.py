@@ -56,7 +56,7 @@ def call_forward(
     asked = _extra_arguments(layer)
     training = key is not None if context.training is None else context.training
     if training and key is None and layer.buffers and "training" not in asked:
-        key = jax.random.key(0)  # a user's layer of three arguments tells the mode by its key
+        key = jax.random.key(0)  # without `training`, a layer tells the mode by its key
     if "mask" not in asked and not is_shipped(type(layer)):
         # A user's layer need not be finite at 0, and one NaN would spread to its gradients.
         x = fill_padding(x, context.mask)

@@ -95,7 +95,7 @@ class Reshape(Layer):
 
 @dataclasses.dataclass(frozen=True)
 class Upsample2D(Layer):
-    """Enlarges images (N, height, width, channels) by repeating each pixel, as "nearest" does.
+    """Enlarges images (N, height, width, channels) by repeating each pixel (nearest neighbour).
 
         forward     y[r, c] = x[r // factor, c // factor]
         backward    ∂e/∂x = Σ δ over each pixel's copies

@@ -83,7 +83,10 @@ def fit_many(
 def _split_hyperparams(
     optimizer: Any, rates: Any, hyperparams: Any, count: int
 ) -> tuple[Any, dict[str, np.ndarray]]:
-    """Return the optimiser as a function of the swept values, if there are any, and those."""
+    """Return the optimiser, and the hyperparameters that have one value per member.
+
+    If there are such hyperparameters, the optimiser is returned as a function of them.
+    """
     if not isinstance(hyperparams, Mapping | None):
         raise ValueError(
             f'hyperparams must be a dict such as {{"b1": values}}, got {hyperparams!r}'

@@ -69,9 +69,9 @@ class Results:
         epochs: The number of epochs that each member finished, (M,).
         keys: The key with which `fit` reproduces each member, (M,).
         swept: The hyperparameters by name, each (M,): the entries of `hyperparams`, "learning_rate"
-            if `learning_rates` was given, and the penalties' strengths. Where `history` has the
-            same name, a strength's gets the suffix ".strength", and another the prefix
-            "optimizer.".
+            if `learning_rates` was given, and the penalties' strengths. If a name is already taken,
+            as by a metric, a strength gets the suffix ".strength", and an argument of the optimiser
+            gets the prefix "optimizer.".
         returns_best: Whether `params` are those of the best epochs, as with `patience`, and not the
             last.
         step_history: With `every_step`, the training metrics by name, each (M, steps), with NaN
@@ -143,7 +143,7 @@ class Results:
 
 
 def _worst_value(name: str) -> float:
-    """Return a metric's value for a member that has none, such that `min` and `max` pass it by."""
+    """Return a metric's value for a member that finished no epoch, so that it never ranks best."""
     if name.endswith(("loss", "loss_per_position")):
         return math.inf
     return -math.inf if name.endswith("accuracy") else math.nan
@@ -152,15 +152,15 @@ def _worst_value(name: str) -> float:
 class DivergedError(ArithmeticError):
     """Raised by `fit` when a loss or a parameter is not finite, or the loss has exploded.
 
-    `fit_many` raises it only if every member has stopped, and some for a validation loss that is
-    not finite.
+    `fit_many` raises it only if no member could go on, and at least one of them had a validation
+    loss that is not finite.
 
     Args:
         message: What went wrong.
         result: The value of the attribute `result`.
 
     Attributes:
-        result: The `Result` of the run so far, with the last finite state.
+        result: The `Result` or `Results` of the run so far, with the last finite state.
     """
 
     def __init__(self, message: str, result: Any = None) -> None:

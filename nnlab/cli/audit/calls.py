@@ -163,7 +163,7 @@ def find_call(function: Callable[..., Any], deadline: float) -> Call:
 
 
 def _first_finite(variants: list[Call]) -> Call | str:
-    """Return the first usable one of calls that differ only in their values, or else the problem.
+    """Return the first variant that gives finite results, or else the last one's problem.
 
     JAX clamps an index that is out of bounds and drops its gradient, so an array that is too short
     for the function would run and then look like a fault.
@@ -197,7 +197,7 @@ def _shapes(call: Call) -> str:
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    """Return the named parameters. A function with only `*args`, or no signature, gets one."""
+    """Return the named parameters, and an `x` if there is only `*args`, or no signature."""
     unnamed = [inspect.Parameter("x", inspect.Parameter.POSITIONAL_ONLY)]
     try:
         parameters = inspect.signature(function).parameters.values()

@@ -52,7 +52,7 @@ _SHAPED = re.compile(r"""\b([A-Z][A-Za-z]+)\d*\[[\w.]+, *['"]([^'"]*)['"]\]""")
 
 
 def meaning_of(parameter: str, function: str) -> str:
-    """Return the name by which a parameter is judged: its own, unless the function's says more."""
+    """Return a parameter's name in lower case, or "quat" for the `q` of a quaternion function."""
     return "quat" if "quat" in function and re.fullmatch(r"q\d?", parameter) else parameter.lower()
 
 

@@ -80,7 +80,7 @@ def _is_function(value: Any) -> bool:
 
 
 def _without_imports(members: dict[str, Any], package: str) -> dict[str, Any]:
-    """Drop what a module outside `package` holds too, unless it says that it is from `package`.
+    """Drop the members that a module outside `package` holds too, unless `package` made them.
 
     `__module__` alone does not tell: `jax.jit(jnp.sin)` and a `partial` name another package,
     though they were made in this one.

@@ -1,1 +1,1 @@
-"""Looking for trouble away from one ordinary point: the points, the modes, and the search."""
+"""The parts of `audit`: the points that it tries, the modes, the search, and the reproducers."""

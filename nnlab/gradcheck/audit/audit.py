@@ -32,7 +32,7 @@ def audit(
 
     It tries zeros, ones, negative integers, ties, large and tiny sizes, singular matrices, and both
     sides of each comparison, in reverse mode, forward mode, at second order and under `vmap`. It
-    also judges each custom rule alone. Kinks, poles and the edges of the domain are no failures.
+    also checks each custom rule alone. Kinks, poles and the edges of the domain are not failures.
 
     Args:
         f: A JAX function of `params`. If `jit` cannot trace it, it gets the special points only.

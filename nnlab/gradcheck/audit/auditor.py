@@ -1,4 +1,4 @@
-"""One audit in progress. Each point goes through the prefilter, and a suspect one to the judge."""
+"""One audit in progress. `Prefilter` screens each point, and `judge` decides the suspect ones."""
 
 import collections
 import functools
@@ -31,12 +31,13 @@ from nnlab.gradcheck.user_code import UserCode
 
 _START = "the starting point"
 _ITERATIVE = ("while", "svd", "eig", "eigh", "schur")
-_MOST_REPEATS = 3  # wrong points in one mode that are traced to an origin that is already named
+# The search for origins in a mode ends once so many wrong points have led to a known origin.
+_MOST_REPEATS = 3
 _ORDER: tuple[Mode, ...] = ("reverse", "forward", "vmap", "second order")  # the slowest last
 
 
 class Auditor:
-    """What has been found out about a function. Run its `steps` under `full_precision`."""
+    """Runs an audit and collects its results. Iterate over `steps` under `full_precision`."""
 
     def __init__(
         self,
@@ -146,7 +147,7 @@ class Auditor:
         return self._tried.total(), len(MODES) * len(self._points)
 
     def _add(self, points: list[tuple[str, Point]]) -> None:
-        """Each point is kept once, rounded to the dtypes given."""
+        """Round the points to the dtypes given, and keep those that are new and in the domain."""
         eqns = equations(self._traced.closed.jaxpr) if self._traced else ()
         iterates = any(eqn.primitive.name in _ITERATIVE for eqn in eqns)
         if iterates and not self._points:
@@ -173,7 +174,7 @@ class Auditor:
         return all(np.all(answer) for answer in answers)
 
     def _each_rule_alone(self, traced: TracedFunction) -> None:
-        """This finds faults that cancel, and those of a rule inside an inner `jax.grad`."""
+        """Check each custom rule alone, since errors may cancel or hide in an inner `jax.grad`."""
         if any("jvp(" in str(e.source_info.name_stack) for e in equations(traced.closed.jaxpr)):
             self._untried.append(
                 "any rule that f differentiates itself, unless its forward pass calls its function"
@@ -186,7 +187,7 @@ class Auditor:
         del self._to_do[0]
 
     def _each_point(self, mode: Mode) -> Iterator[tuple[int, int]]:
-        """A point that is wrong in one mode is not tried in the later ones, which build on it."""
+        """Try one mode at the remaining points, except those that an earlier mode found wrong."""
         is_useful = mode not in self._unsupported or (mode == "vmap" and self._modes.can_vmap)
         for key, (where, point) in list(self._points.items())[self._tried[mode] :]:
             if is_useful and key not in self._settled:
@@ -219,7 +220,7 @@ class Auditor:
                 outcome = Outcome.WRONG if is_suspect else outcome
             if outcome is Outcome.WRONG:
                 outcome = self._confirm(mode, where, point, prefilter)
-            # The judge's smallest steps may meet a kink that is only inside a special case.
+            # A kink may lie only inside a special case, so such points are searched too.
             is_open = outcome is not Outcome.WRONG and not prefilter.doubt
             is_open &= mode in ("reverse", "second order")
             args = mode, point, prefilter, outcome is Outcome.KINK
@@ -244,7 +245,7 @@ class Auditor:
         return True
 
     def _confirm(self, mode: Mode, where: str, point: Point, prefilter: Prefilter) -> Outcome:
-        """Put a suspect point before the judge, and keep the origin if it is wrong."""
+        """Run the full check at a suspect point, and record the origin if the check fails."""
         if self._repeats[mode] >= _MOST_REPEATS and prefilter.is_sharp:
             if (note := f"the origins of further wrong points in {mode}") not in self._untried:
                 self._untried.append(note)

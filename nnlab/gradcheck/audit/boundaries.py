@@ -27,7 +27,8 @@ def at_comparisons(
 ) -> Iterator[tuple[str, Point]]:
     """Move the start by Newton's method until a comparison's operands differ by 0 or by ±0.05.
 
-    `with_gradient` includes the comparisons that derivative rules make.
+    The difference between the operands is called the gap. With `with_gradient`, the comparisons in
+    derivative rules count too. What had to be left out is appended to `untried`.
     """
     names: list[str] = []
     start, gradient = modes.start, transform(modes.outputs, "second order", None)
@@ -69,7 +70,7 @@ def at_comparisons(
 def _run(closed: Any, inputs: Sequence[Any], gaps: list[tuple[str, Any]]) -> list[Any]:
     """The outputs. Each comparison adds its name and its first element's gap to `gaps`.
 
-    Every branch of a condition is entered, and the first and the last pass of a loop.
+    It enters every branch of a `cond`, a loop's first iteration, and a scan's last iteration.
     """
 
     def apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
@@ -85,7 +86,7 @@ def _run(closed: Any, inputs: Sequence[Any], gaps: list[tuple[str, Any]]) -> lis
         elif name in ("scan", "while"):
             for each in _passes(eqn, operands):
                 _run(loop_of(eqn).body, each, gaps)
-        # A while loop has no reverse mode, so what follows it is solved with its results at rest.
+        # A while loop has no reverse mode, so Newton's method treats its results as constants.
         return bind(eqn, *(jax.lax.stop_gradient(operands) if name == "while" else operands))
 
     jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
@@ -93,7 +94,7 @@ def _run(closed: Any, inputs: Sequence[Any], gaps: list[tuple[str, Any]]) -> lis
 
 
 def _passes(eqn: JaxprEqn, operands: list[Any]) -> Iterator[list[Any]]:
-    """The inputs of the body in the first pass, and for a scan in the last."""
+    """The inputs of the body in the first iteration, and for a scan also in the last."""
     loop, length = loop_of(eqn), eqn.params.get("length", 1)
     consts, carry = operands[loop.consts], operands[loop.carry]
     xs = [x[::-1] if eqn.params["reverse"] else x for x in operands[loop.xs]]

@@ -18,7 +18,7 @@ from nnlab.gradcheck.jaxpr.tracing import TracedFunction
 from nnlab.gradcheck.origins.origin import Origin, origin_at
 from nnlab.gradcheck.verdicts import LeafCheck, Tolerance, judge_array
 
-FAR_STEP = 2.0**-5  # a special case that reaches further is taken to be part of the function
+FAR_STEP = 2.0**-5  # a special case that is wider than this counts as part of the function
 THRESHOLDS = ("lt", "le", "gt", "ge", "max", "min")
 
 _LEAST_ERROR = 0.02  # relative; a series may be a little off
@@ -31,7 +31,7 @@ def find(
     derivative: Callable[[float], float],
     usual: float,
 ) -> Origin | None:
-    """The comparison that opens such a special case at t = 0, along one line through the point.
+    """The comparison that switches to such a special case around t = 0, on a line of points.
 
     Args:
         function: The traced function, in which to look for the comparison.

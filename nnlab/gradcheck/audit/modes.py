@@ -1,4 +1,4 @@
-"""The ways to differentiate a function, each as derivatives that differences can test."""
+"""Reverse mode, forward mode, second order and `vmap`, as programs that an audit can call."""
 
 import functools
 from collections.abc import Callable
@@ -41,7 +41,10 @@ _CALLS = 100  # about how often an audit calls each of its programs
 
 
 def transform(f: Callable[[Any], Any], mode: Mode, start: Any) -> Callable[[Any], Any]:
-    """For `f` of a list of arrays, the function whose first derivative `mode` is about."""
+    """The function whose first derivative is checked in `mode`. `f` takes a list of arrays.
+
+    At second order it is a gradient of `f`. For "vmap" it is `f` in a batch with the point `start`.
+    """
     if mode == "second order":
         return jax.grad(lambda point: _weighted_sum(f(point))[0])
     if mode == "vmap":
@@ -64,7 +67,8 @@ def _weighted_sum(outputs: list[Any]) -> tuple[Any, Any]:
 class Modes:
     """One function in every mode, in float64, compiled once for all points if JAX can trace it.
 
-    Each program takes the point twice. Allowed operations are made exempt at the first.
+    Each program takes two points, `base` and `point`. It is evaluated at `point`, with the
+    operations in `allow` fixed at `base`. See `run_exempting`.
 
     Attributes:
         traced: The function's trace, if it has one.
@@ -118,7 +122,7 @@ class Modes:
         return True
 
     def prefilter(self, mode: Mode, point: Point) -> Prefilter:
-        """The differences at a point. All modes but the second order have the same."""
+        """The finite differences at a point. They are the same for all modes but second order."""
         value, eps = self._value_near(mode, point)
         floor = min(resolution(self._dtype) / 2, 0.02)
         prefilter = Prefilter(value, point, eps, floor)
@@ -127,7 +131,7 @@ class Modes:
         return prefilter
 
     def screen(self, mode: Mode, point: Point, prefilter: Prefilter) -> Outcome:
-        """What those differences say about the mode's derivative."""
+        """Compare the mode's derivative with the finite differences in `prefilter`."""
         if prefilter.doubt:
             return prefilter.doubt
         usual = self._usual_size(mode, prefilter)
@@ -139,7 +143,7 @@ class Modes:
     def wrong_special_case(
         self, mode: Mode, point: Point, prefilter: Prefilter, in_rules: bool
     ) -> Origin | None:
-        """At a smooth point in reverse mode or at second order, what `branches.find` finds.
+        """Search a smooth point with `branches.find`, in reverse mode or at second order.
 
         With `in_rules`, the comparison may also be in a rule for the first derivative.
         """
@@ -183,7 +187,7 @@ class Modes:
         return None
 
     def is_suspect_as_given(self, point: Point, also_if_inexact: bool) -> bool:
-        """Whether float64 hides a NaN or a large error that the gradient has as given."""
+        """Whether the gradient in the given dtypes has a NaN or an error that float64 hides."""
         if self._dtype == np.float64:
             return False
         with self.settings.applied():
@@ -202,7 +206,7 @@ class Modes:
         return fits and (has_nan or worst_error(narrow, wide) > 0.01)
 
     def judge_forward(self, point: Point, prefilter: Prefilter) -> list[LeafCheck]:
-        """The judge's verdict on forward mode, in the plane of the prefilter's directions."""
+        """The verdict on forward mode, in the plane of the prefilter's first two directions."""
         base, (u, v) = self.as_given(point), map(self.as_given, prefilter.directions[:2])
 
         def in_plane(t: Any) -> Any:
@@ -244,7 +248,10 @@ class Modes:
         return self._usual[mode]
 
     def _value_near(self, mode: Mode, point: Point) -> tuple[Callable[[Point], Any], float]:
-        """The scalar that a mode differentiates, with the size of its terms; and its precision."""
+        """The scalar function that a mode differentiates, and the epsilon that it computes with.
+
+        The function returns its value, and the sum of the absolute values of its terms.
+        """
         program = self._program(mode if mode == "second order" else "reverse", "outputs")
         outputs = program(point, point)
         weights = as_float64(random_weights(program.as_traced.shapes if self.traced else outputs))

@@ -15,7 +15,10 @@ _MOST_LEAVES = 6
 def special_points(
     start: Point, names: Sequence[str], rng: Any, untried: list[str]
 ) -> Iterator[tuple[str, Point]]:
-    """The points, each with a label. All leaves move together first, and then a few move alone."""
+    """The points, each with a label. All leaves move together first, and then a few move alone.
+
+    What had to be left out is appended to `untried`.
+    """
     changes = [dict(_changes(leaf)) for leaf in start]
     for label in dict.fromkeys(label for each in changes for label in each):
         yield label, [each.get(label, leaf) for each, leaf in zip(changes, start, strict=True)]

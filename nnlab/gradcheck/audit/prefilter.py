@@ -37,16 +37,16 @@ class Prefilter:
 
     Attributes:
         directions: The three directions.
-        doubt: What is there instead, if the function is not smooth at the point.
+        doubt: `Outcome.KINK` or `Outcome.EDGE` if the function is not smooth there, and else None.
         rounding_jump: If that is a jump so small that rounded constants explain it, as where two
             approximations meet, its size relative to the value. Otherwise 0.
-        is_sharp: Whether rounding left enough of the differences for the last `screen`.
+        is_sharp: Whether the differences stood out from rounding noise in the last `screen`.
     """
 
     def __init__(
         self, value: Callable[[Point], Any], point: Point, eps: float, floor: float
     ) -> None:
-        # Not the seed of the outputs' weights: along those, an antisymmetric error would cancel.
+        # The outputs' weights have another seed. With one seed, antisymmetric errors cancel.
         rng, self._eps, self._floor = np.random.default_rng(1), eps, floor
         units = [
             np.where(np.isinf(x), 0, np.where(x == 0, 1, np.minimum(abs(x), 1))) for x in point
@@ -76,7 +76,7 @@ class Prefilter:
             self.doubt = Outcome.EDGE
         elif not self._is_smooth(differences, drift, noise):
             self.doubt = Outcome.KINK
-            # A jump changes the value by the same at any step, and a kink in proportion to it.
+            # The change across a jump is the same at any step. Across a kink, it grows with it.
             near, far = abs(differences.gaps[:2]).max(1) * steps[:2]
             if far / 2 < near < min(4 * floor, _LARGEST_ROUNDING_JUMP) * size:
                 self.rounding_jump = near / size
@@ -96,12 +96,13 @@ class Prefilter:
     def screen(self, claimed: Sequence[float], usual: float) -> Outcome:
         """What the differences say about the claimed derivatives along `directions`.
 
-        Where a function saturates, its derivative is what is left of terms of the `usual` size.
+        `usual` is the derivative's size at an ordinary point. It sets a least tolerance, since a
+        function that saturates gets its tiny derivative from terms of that size that cancel.
         """
         relative = max(_NEGLIGIBLE, self._eps**0.4, self._floor)
         floor = relative * self.size + self._eps**0.6 * usual
         fits = abs(np.array(claimed) - self._derivatives) <= 10 * self._errors + floor
-        # A huge output, such as a mask's fill, drowns these steps. The judge has others.
+        # A huge output, such as a mask's fill, drowns these steps, so `judge` must decide.
         scale = max(self.size, usual, *map(abs, claimed))
         self.is_sharp = not (self._eps < 1e-10 and self._noise > 0.01 * scale > 0)
         return self.doubt or (Outcome.RIGHT if fits.all() and self.is_sharp else Outcome.WRONG)
@@ -109,7 +110,7 @@ class Prefilter:
     def _is_smooth(self, differences: Differences, drift: np.ndarray, noise: np.ndarray) -> bool:
         gaps, far = abs(differences.gaps), abs(differences.right[2]) / differences.steps[2]
         reach = np.fmax(abs(self._derivatives), np.nan_to_num(far, posinf=0))
-        # A curve's two sides differ in proportion to the step, and a kink's by the same at any.
+        # The left and right slopes converge as the step shrinks, unless there is a kink.
         converges = (gaps[0] <= gaps[1] / 4 + noise) & (drift <= self._eps**0.2 * reach + noise)
         adds_up = abs(self._derivatives @ [1, 1, -1]) <= 4 * self._errors.sum()
         return bool(converges.all() and adds_up)

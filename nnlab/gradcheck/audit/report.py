@@ -15,7 +15,7 @@ class Finding:
     """A point where `audit` found a derivative to be wrong.
 
     Attributes:
-        mode: "reverse", "forward", "second order" or "vmap".
+        mode: How the derivative was taken: "reverse", "forward", "second order" or "vmap".
         point: The point, in the structure and the dtypes of `params`.
         origin: The line where the fault starts.
         where: The point in a few words, such as "all 0".
@@ -67,7 +67,8 @@ class AuditReport(Report):
         notes: Remarks on how the audit ran.
         findings: The points where a derivative is wrong.
         origins: The `origin` of each finding.
-        singular: The points with no derivative, which are no failures, each with what is there.
+        singular: The points at which the function has no derivative, which are not failures. Each
+            is a pair of texts, such as ("all 0", "a kink, a jump or a pole").
         unsupported: For each mode that JAX refuses, its reason.
         untried: What was left out.
     """

@@ -116,7 +116,7 @@ def _is_64_bits(leaf: Any) -> bool:
 
 
 def _parameter_positions(point: Any, chosen: int | None) -> list[int]:
-    """Returns the leaves that have a derivative. A module's Python floats are its settings."""
+    """Returns the positions of the float leaves. Python floats in a module count as settings."""
     nodes = jax.tree.leaves(point, is_leaf=callable)
     leaves = [(leaf, callable(node)) for node in nodes for leaf in jax.tree.leaves(node)]
     inexact = [i for i, (leaf, _) in enumerate(leaves) if _is_inexact(leaf) and np.size(leaf)]

@@ -39,7 +39,7 @@ def narrowest_dtype(jaxpr: Jaxpr) -> tuple[np.dtype, Site]:
 def bit_pattern_dtypes(jaxpr: Jaxpr) -> list[tuple[np.dtype, Site]]:
     """The float types that the program turns into integer bits, if it also turns bits into floats.
 
-    A value may take that way, on which autodiff sees no derivative at all.
+    A value may then pass through the bits, where autodiff sees no derivative at all.
     """
     casts: list[Any] = [e for e in equations(jaxpr) if e.primitive.name == "bitcast_convert_type"]
     if not any(is_float(eqn.outvars[0].aval) for eqn in casts):

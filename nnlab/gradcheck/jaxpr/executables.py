@@ -31,7 +31,7 @@ from nnlab.gradcheck.user_code import reverse_mode
 FLOAT64 = Settings(x64=True, matmul_precision="highest")
 
 _CALLS_PER_ARGUMENT = 8  # a check calls a function about so often for each of its arguments
-_UNCOMPILED_CALLS = 6  # that a long, repetitive program gets before it is compiled
+_UNCOMPILED_CALLS = 6  # a long, repetitive program runs eagerly so often before it is compiled
 
 
 class Executable:
@@ -77,7 +77,7 @@ class Executable:
         return self._first_call(self.as_traced, args)
 
     def pull_back(self, arguments: Any, cotangents: list[Any]) -> list[jax.Array]:
-        """After the first call, JAX's gradient of Σ cotangents · outputs, by float arguments."""
+        """After the first call, JAX's gradient of Σ cotangents · outputs for float arguments."""
         assert self._run is not None
         return self._run.pull_back(arguments, cotangents)
 
@@ -97,13 +97,13 @@ class Executable:
         return list(map(_cast, jax.tree.leaves(arguments), _float_dtypes(self.function)))
 
     def variant(self, change: Callable[[Any], Any]) -> "Executable":
-        """After the first call, the same with change(closed jaxpr) for the program that runs."""
+        """After the first call, a copy that runs `change(closed jaxpr)` in place of its program."""
         with self.function.settings.applied():
             closed = change(self.function.closed)
         return Executable(dataclasses.replace(self.function, closed=closed), calls=1)
 
     def with_jitter(self, seed: int) -> "Executable":
-        """After the first call, the same with its rounded constants moved. See `Widening`."""
+        """After the first call, a copy whose rounded constants are moved. See `Widening`."""
         if self.widening is None:
             return self
         widening = dataclasses.replace(self.widening, jitter=seed)

@@ -51,6 +51,8 @@ def record_calls(
 
     The program runs in forward mode, only so that JAX works out which operands are perturbed. No
     custom rule is run for that, so a wrong one, or one for reverse mode alone, does no harm.
+
+    With `at_step`, only the calls in that iteration of the innermost loop are recorded.
     """
     found: dict[Site, Calls] = {}
     room = MOST_BYTES
@@ -126,7 +128,7 @@ def _auto_mesh(closed: Any) -> Any:
 
 
 def _for_host(values: Any, auto_mesh: Any) -> Any:
-    """The compiler warns at length if a callback has to gather a split array itself."""
+    """The values, replicated. The compiler warns if a callback has to gather a sharded array."""
     values = jax.tree.map(replicate, key_bits(values))
     if auto_mesh is None or jax.sharding.get_abstract_mesh().manual_axes:
         return values

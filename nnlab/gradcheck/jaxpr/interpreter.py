@@ -16,7 +16,7 @@ from nnlab.compilation.jaxprs import bind, interpret, shard_map_like
 from nnlab.gradcheck.jaxpr.sites import Site
 
 Runs: TypeAlias = tuple[Any, ...]
-# It takes the site, the operands and the iteration of the innermost loop, and gives the results.
+# A handler maps the site, the operands and the innermost loop's iteration to the results.
 Handler: TypeAlias = Callable[[Site, list[Runs], Any], list[Runs]]
 
 NO_STEP = np.int32(-1)

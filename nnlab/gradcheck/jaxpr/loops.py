@@ -13,7 +13,7 @@ from nnlab.gradcheck.jaxpr.dtypes import is_float
 
 # Every loop may run the lower number of iterations, and a cheap one up to the higher.
 FEWEST_ITERATIONS, MOST_ITERATIONS = 20_000, 1_000_000
-_MOST_ELEMENTS = 1 << 28  # that the iterations past the lower number may compute
+_MOST_ELEMENTS = 1 << 28  # past the lower number, a loop stops once it has computed so many
 _DRAWS = primitives.random_bits_p, primitives.random_gamma_p, primitives.threefry2x32_p
 
 

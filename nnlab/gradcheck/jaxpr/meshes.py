@@ -16,8 +16,8 @@ from nnlab.gradcheck.jaxpr.sites import Site, own_line
 
 # These only say where a value lies, or on which devices it may differ.
 _ANNOTATIONS = ("reshard", "sharding_constraint", "device_put", "pvary", "pbroadcast")
-# It gets the equation, the position of an output, the mesh axes over which that is declared to be
-# the same on every device, and its value on each of them, with those axes first.
+# An observer gets a `shard_map` equation, the position of one output, the mesh axes over which that
+# output is declared to be replicated, and its value on each device, with those axes first.
 Observer = Callable[[JaxprEqn, int, tuple[str, ...], jax.Array], None]
 
 

@@ -24,7 +24,7 @@ from nnlab.gradcheck.numerics import unravel
 Index = tuple[int, ...]
 Element = tuple[int, Index]  # which of several arrays, and where in it
 
-_MOST_PASSES = 200  # through loops' bodies
+_MOST_PASSES = 200  # the iterations of one loop through which a NaN is followed
 
 
 class Link(NamedTuple):
@@ -212,9 +212,8 @@ def _through_loop(
     if output >= loop.carries:
         count, index = step_of(index[0]) + 1, index[1:]
     for _ in range(_MOST_PASSES):
-        if (
-            output < loop.carries
-        ):  # an element that stays non-finite is followed from where it began
+        # An element of the carry that stays non-finite is followed from where it began.
+        if output < loop.carries:
             count = _first(count, functools.partial(is_non_finite, (output, index)))
             if not count:
                 return loop.carry.start + output, index
@@ -249,7 +248,7 @@ def _passes(eqn: JaxprEqn, operands: list[Any]) -> int:
 
 
 def _first(high: int, holds: Callable[[int], Any]) -> int:
-    """A count at which `holds` begins, given that it holds at `high`."""
+    """By bisection, a count at which `holds` turns true. It must be true at `high`."""
     low = -1
     while high - low > 1:
         middle = (low + high) // 2

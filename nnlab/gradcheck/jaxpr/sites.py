@@ -67,7 +67,7 @@ def own_line(site: Site) -> Line | None:
 
 
 def line_of(site: Site) -> Line:
-    """`own_line`, or the user's call of the check if the function is JAX's from end to end."""
+    """`own_line`, or the line that called the check if the function has no code but JAX's."""
     return next(_lines(site), None) or next(_callers(), Line("<unknown>", 0))
 
 

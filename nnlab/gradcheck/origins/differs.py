@@ -1,4 +1,4 @@
-"""Finding the first operation of a function after the last value that it shares with another.
+"""Finding the operation at which a function begins to differ from its reference.
 
 Both programs are run, and every value that depends on the parameters is kept. A value is shared if
 the other program has one with the same elements, in any order. The search goes back from the wrong
@@ -186,9 +186,8 @@ def _matcher(ours: _Graph, theirs: _Graph, tolerance: float) -> Any:
         node, value = ours.nodes[position], ours.values[position]
         if not node.site:
             return True
-        if (
-            value is None
-        ):  # a mask, an index or a rearrangement is taken to be shared if its inputs are
+        # A mask, an index or a rearrangement counts as shared if its inputs are.
+        if value is None:
             return all(map(is_shared, node.inputs))
         own = _elements(value)
         size = norm(own)

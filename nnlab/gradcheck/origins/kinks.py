@@ -34,12 +34,12 @@ _TIES: dict[str, Callable[..., Any]] = {
 
 
 def has_kink(site: Site) -> bool:
-    """Whether the operation may have one. For a custom rule, such as relu's, 0 is assumed."""
+    """Whether the operation may have a kink. A custom rule is assumed to have one at 0."""
     return site[-1].primitive.name in _TIES or has_rule(site[-1])
 
 
 def find(here: dict[Site, Calls], beside: dict[Site, Calls]) -> Iterator[Origin]:
-    """The operations that are on a kink, and leave it when the wrong element moves."""
+    """The operations that are on a kink at the point, `here`, and not at a moved one, `beside`."""
     for site in sorted(
         here,
         key=lambda site: (has_rule(site[-1]), name_of(site) in COMPARISONS),

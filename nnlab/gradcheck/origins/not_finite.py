@@ -41,7 +41,7 @@ def find(
     sites: list[Site] = []
 
     def tag(site: Site, operands: list[Runs], step: Any) -> list[Runs]:
-        """JAX passes the scope's name on to every operation of the derivative too."""
+        """Run the operation in a numbered scope, which JAX gives to its derivative too."""
         sites.append(site)
         with jax.named_scope(f"{_TAG}{len(sites) - 1}"):
             return bind_each(site, operands)
@@ -112,7 +112,7 @@ def _describe(
     elif operation != name:
         text = f"in the derivative of {_call(name, got)}, {text}" if got else f"inside it, {text}"
 
-    # A training step takes its own gradient, so there the value that is searched holds one.
+    # The function may take a gradient itself, as a training step does.
     in_backward = ("transpose(" in str(site[-1].source_info.name_stack) for site in sites)
     has_branches = any(s[-1].primitive.name == "select_n" and own_line(s[-2:]) for s in sites)
     is_discarded = has_branches and (is_value_finite or any(in_backward)) and _meets_zero(links)
@@ -130,7 +130,7 @@ def _call(name: str, inputs: list[Any]) -> str:
 
 
 def _first_link(links: list[Link]) -> Link:
-    """The link where it arose. For an infinity that was given, where it first made a NaN."""
+    """The link where the NaN or infinity arose, or where an infinite input first made a NaN."""
     if links[-1].followed is None:
         return links[-1]
     for link in reversed(links):
@@ -164,7 +164,7 @@ def _at_element(site: Site, operands: list[Any], link: Link) -> list[Any]:
 
 
 def _meets_zero(links: list[Link]) -> bool:
-    """Whether it is a δ of exactly 0 that carries the NaN on, as `where` gives a dropped branch."""
+    """Whether the NaN passes through a product with 0, the δ of a branch that `where` drops."""
     products = (link for link in links if link.site[-1].primitive.name in ("mul", "div"))
     return any(
         _inputs(link)[:1] == [0] or (link.followed is not None and 0 in _inputs(link))

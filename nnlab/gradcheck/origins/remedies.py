@@ -46,7 +46,11 @@ def for_given(operation: str, inputs: list[Any]) -> str:
 
 
 def for_operation(name: str, got: list[Any], operation: str, inputs: list[Any], result: Any) -> str:
-    """The advice for the user's name(*got), in which operation(*inputs) gave `result`, or ""."""
+    """The advice for a `result` that is not finite, or "" if none is known.
+
+    The user's code called `name(*got)`. In it or in its derivative, `operation(*inputs)` gave
+    `result`.
+    """
     if name in MATRICES:
         return MATRICES[name]
     if name in _ROOTS and 0 in (*got[:1], *inputs):

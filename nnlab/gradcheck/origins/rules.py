@@ -35,7 +35,7 @@ _Operation = Callable[[list[Any], list[Any]], list[Any]]
 
 _SCALES = 1.0, -(2.0**14)  # of the cotangent, since a rule that clips it is right for a small one
 _JUDGED = 3  # of a rule's suspect calls, this many of the earliest and of the worst are judged
-# JAX's derivatives of these are arithmetic that every program exercises.
+# JAX's rules for these are so simple and so widely used that they are not checked alone.
 _PLAIN = {
     "abs", "add", "add_any", "broadcast_in_dim", "clamp", "concatenate", "convert_element_type",
     "copy", "cos", "cumsum", "device_put", "div", "dot_general", "dynamic_slice",
@@ -93,7 +93,10 @@ def find_in(
 def _find_inside(
     site: Site, calls: Calls, number: int, allow: Collection[str], settings: Settings
 ) -> list[Origin]:
-    """A solver's rule differentiates the code under it, and inherits its rules and its stops."""
+    """The wrong rules and the `stop_gradient`s in the function that a custom rule belongs to.
+
+    A solver's rule differentiates that code, and so inherits its faults.
+    """
     if not is_custom(site) or any(outer.primitive.name == "shard_map" for outer in site):
         return []
     moving, fixed = _partition(calls.operands[number], calls.perturbed)
@@ -172,7 +175,7 @@ def _isolate(site: Site, perturbed: Sequence[bool]) -> _Operation:
 
 
 def _on_every_device(operation: Any, shard_map: JaxprEqn, avals: list[Any]) -> Any:
-    """An operation from inside a `shard_map` runs only in one.
+    """Wrap an operation from inside a `shard_map` in a new one, without which it cannot run.
 
     The first device gets the inputs, and the others get slightly scaled copies of them. Each
     device's output has its own weight. So a collective that sends data the wrong way shows.

@@ -67,7 +67,7 @@ def with_lines(function: TracedFunction) -> TracedFunction:
 
 
 def _non_finite(function: TracedFunction, point: Leaves, what: Any) -> list[Origin]:
-    """In the dtypes given, and else in float64."""
+    """The origin of a NaN or an infinity in the dtypes given, or else of one in float64."""
     origins = (not_finite.find(function, point, what, each) for each in (None, Widening()))
     return next(([origin] for origin in origins if origin), [])
 
@@ -98,7 +98,7 @@ def _in_users_gradient(
 def _in_gradient(
     function: TracedFunction, point: Leaves, rows: Sequence[LeafCheck], allow: Collection[str]
 ) -> _Found:
-    """The cheap and likely suspects come first, and the others only if those are cleared."""
+    """The origins of a wrong `jax.grad`. The cheap and likely searches run first."""
     notes: list[str] = []
     if any("not finite" in row.reason for row in rows):
         try:
@@ -139,7 +139,7 @@ def _in_gradient(
 
 
 def _beside(function: TracedFunction, point: Leaves, rows: Sequence[LeafCheck]) -> Leaves:
-    """The point with the worst element of each failed leaf moved, each by another amount."""
+    """The point with the worst element of each failed leaf moved, each by a different amount."""
     moved = [np.array(leaf) for leaf in point]
     for i, (leaf, row, aval) in enumerate(zip(moved, rows, function.closed.in_avals, strict=True)):
         if row.verdict == "fail":
