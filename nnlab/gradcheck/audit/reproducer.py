@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nnlab.compilation.jaxprs import equations
 from nnlab.gradcheck.audit import reproducer_text as text
 from nnlab.gradcheck.audit.source.writer import SourceWriter
 
@@ -170,7 +171,7 @@ def _try_function(load: Callable, given: dict[int, Any], x64: bool, reverse: boo
     arrays, widens = [*inputs.values(), *values], wide_values is not None
     dtypes = [getattr(array, "dtype", float) for array in (wide_values if widens else arrays)]
     if widens and wide_program is not None:
-        dtypes += _narrowed_dtypes(wide_program)
+        dtypes += _narrowed_dtypes(wide_program.jaxpr)
     eps = max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
     is_complex = any(map(jnp.iscomplexobj, arrays))
     return _Facts(sum(map(np.size, values)), is_complex, compiles, widens, eps)
@@ -186,10 +187,7 @@ def _unless_refused(run: Callable[[], Any]) -> Any:
 
 def _narrowed_dtypes(jaxpr: Any) -> Iterator[Any]:
     """Yields the dtypes of what a program computes from 64-bit floats."""
-    for equation in jaxpr.eqns:
+    for equation in equations(jaxpr):
         if any(_is_64_bits(variable.aval) for variable in equation.invars):
             results = (getattr(variable.aval, "dtype", int) for variable in equation.outvars)
             yield from (dtype for dtype in results if jnp.issubdtype(dtype, jnp.inexact))
-        for inner in jax.tree.leaves(list(equation.params.values())):
-            if hasattr(inner, "eqns"):
-                yield from _narrowed_dtypes(inner)

@@ -4,6 +4,7 @@ It can run a program on several inputs side by side, so every value is a tuple w
 each run. With two runs, an operation at a moved point can see what it got at the original point.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -60,6 +61,11 @@ def loop_of(eqn: JaxprEqn) -> Loop:
     xs = len(eqn.invars) - stacked(eqn.invars, body.jaxpr.invars)
     carry = slice(xs - len(eqn.outvars) + stacked(eqn.outvars, body.jaxpr.outvars), xs)
     return Loop(body, slice(0, carry.start), carry, slice(xs, None))
+
+
+def where_leading(which: jax.Array, if_true: jax.Array, if_false: jax.Array) -> jax.Array:
+    """`jnp.where`, for a condition over the leading axes."""
+    return jnp.where(jnp.expand_dims(which, range(which.ndim, if_true.ndim)), if_true, if_false)
 
 
 def bind_each(site: Site, operands: list[Runs]) -> list[Runs]:
@@ -142,11 +148,7 @@ def _while(eqn: JaxprEqn, operands: list[Runs], inner: Callable[..., Any]) -> li
         step, carry = now
         new = inner(loop.body, step, *operands[loop.consts], *carry)
         if (going := goes_on(carry)).ndim:  # under vmap, each example stops on its own
-
-            def kept(a: jax.Array, b: jax.Array) -> jax.Array:
-                return jnp.where(jnp.expand_dims(going, range(going.ndim, a.ndim)), a, b)
-
-            new = jax.tree.map(kept, new, carry)
+            new = jax.tree.map(functools.partial(where_leading, going), new, carry)
         return step + 1, new
 
     start = np.int32(0), operands[loop.carry]

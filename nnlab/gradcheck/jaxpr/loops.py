@@ -10,6 +10,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxpr_as_fun, primitives
 
 from nnlab.compilation.jaxprs import as_call, equations, rewrite
 from nnlab.gradcheck.jaxpr.dtypes import is_float
+from nnlab.gradcheck.jaxpr.interpreter import loop_of, where_leading
 
 # Every loop may run the lower number of iterations, and a cheap one up to the higher.
 FEWEST_ITERATIONS, MOST_ITERATIONS = 20_000, 1_000_000
@@ -33,14 +34,13 @@ def add_one_iteration(jaxpr: Any) -> Any:
     def change(eqn: JaxprEqn) -> JaxprEqn:
         if eqn.primitive is not primitives.while_p:
             return eqn
-        if any(inner.primitive in _DRAWS for inner in equations(eqn.params["body_jaxpr"].jaxpr)):
+        loop = loop_of(eqn)
+        if any(inner.primitive in _DRAWS for inner in equations(loop.body.jaxpr)):
             return eqn  # a rejection sampler does not converge to anything
-        first = eqn.params["cond_nconsts"]
-        second = first + eqn.params["body_nconsts"]
 
         def longer(*operands: Any) -> Any:
             carry = eqn.primitive.bind(*operands, **eqn.params)
-            return jaxpr_as_fun(eqn.params["body_jaxpr"])(*operands[first:second], *carry)
+            return jaxpr_as_fun(loop.body)(*operands[loop.consts], *carry)
 
         return _replace(eqn, longer)
 
@@ -50,11 +50,6 @@ def add_one_iteration(jaxpr: Any) -> Any:
 def _replace(eqn: JaxprEqn, function: Any) -> JaxprEqn:
     with eqn.ctx.manager:
         return as_call(eqn, jax.make_jaxpr(function)(*(operand.aval for operand in eqn.invars)))
-
-
-def _select(which: jax.Array, if_true: jax.Array, if_false: jax.Array) -> jax.Array:
-    """`where`, for a condition over the leading axes."""
-    return jnp.where(jnp.expand_dims(which, range(which.ndim, if_true.ndim)), if_true, if_false)
 
 
 def _limit(body: Jaxpr, most: int) -> int:
@@ -67,14 +62,14 @@ def _limit(body: Jaxpr, most: int) -> int:
 def _change(eqn: JaxprEqn, most: int, mark_with_nan: bool) -> JaxprEqn:
     if eqn.primitive is not primitives.while_p:
         return eqn
-    cond, body = (jaxpr_as_fun(eqn.params[name]) for name in ("cond_jaxpr", "body_jaxpr"))
-    first = eqn.params["cond_nconsts"]
-    second = first + eqn.params["body_nconsts"]
-    limit = np.int32(_limit(eqn.params["body_jaxpr"].jaxpr, most))
+    loop = loop_of(eqn)
+    cond, body = jaxpr_as_fun(eqn.params["cond_jaxpr"]), jaxpr_as_fun(loop.body)
+    limit = np.int32(_limit(loop.body.jaxpr, most))
     is_batched = bool(eqn.params["cond_jaxpr"].out_avals[0].ndim)
 
     def bounded(*operands: Any) -> Any:
-        of_cond, of_body, start = operands[:first], operands[first:second], list(operands[second:])
+        of_cond, of_body = operands[: loop.consts.start], operands[loop.consts]
+        start = list(operands[loop.carry])
 
         def goes_on(state: tuple[Any, list[Any]]) -> jax.Array:
             return (state[0] < limit) & cond(*of_cond, *state[1])[0].any()
@@ -84,7 +79,7 @@ def _change(eqn: JaxprEqn, most: int, mark_with_nan: bool) -> JaxprEqn:
             new = body(*of_body, *carry)
             if is_batched:  # under vmap, each example stops on its own
                 active = cond(*of_cond, *carry)[0]
-                new = [_select(active, after, x) for after, x in zip(new, carry, strict=True)]
+                new = [where_leading(active, after, x) for after, x in zip(new, carry, strict=True)]
             return count + np.int32(1), new
 
         _, carry = jax.lax.while_loop(goes_on, iteration, (np.int32(0), start))
@@ -92,7 +87,8 @@ def _change(eqn: JaxprEqn, most: int, mark_with_nan: bool) -> JaxprEqn:
             return carry
         is_cut_off = cond(*of_cond, *carry)[0]
         return [
-            _select(is_cut_off, jnp.full_like(x, np.nan), x) if is_float(x) else x for x in carry
+            where_leading(is_cut_off, jnp.full_like(x, np.nan), x) if is_float(x) else x
+            for x in carry
         ]
 
     return _replace(eqn, bounded)
