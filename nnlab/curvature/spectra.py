@@ -121,12 +121,18 @@ def _flatten(operator: Callable[[Any], Any], like: Any) -> tuple[Callable[..., A
     return multiply, flat
 
 
-def _lanczos(multiply: Callable[..., Any], start: jax.Array, steps: int) -> tuple[Any, ...]:
-    """Return the Ritz values, their vectors in the Lanczos basis, the basis, and the residuals."""
+def _lanczos(
+    multiply: Callable[..., Any], start: jax.Array, steps: int, reortho: str
+) -> tuple[Any, ...]:
+    """Return the Ritz values, their vectors in the Lanczos basis, the basis, and the residuals.
+
+    `reortho` is "full" or "none". A quadrature does without it, but an eigenvector needs an
+    orthogonal basis, and one eigenvalue far above the rest spoils that within a few steps.
+    """
     from matfree import decomp
 
     decompose = decomp.tridiag_sym(
-        min(steps, start.size), materialize=False, reortho="none", custom_vjp=False
+        min(steps, start.size), materialize=False, reortho=reortho, custom_vjp=False
     )
     with jax.default_matmul_precision("highest"):
         basis, (diagonal, beside), last, _ = decompose(multiply, start)
@@ -161,7 +167,7 @@ def _largest(k: int, operator: Callable[[Any], Any], like: Any) -> jax.Array:
 
         def restart(state: Any) -> Any:
             count, vector, previous, _, _, scale = state
-            values, vectors, basis, residuals = _lanczos(deflated, project(vector), _STEPS)
+            values, vectors, basis, residuals = _lanczos(deflated, project(vector), _STEPS, "full")
             best = jnp.where(abs(vectors).max(0) > 0, values, -jnp.inf).argmax()
             scale = jnp.maximum(scale, abs(values).max())
             vector, gain = vectors[:, best] @ basis, values[best] - previous
@@ -199,7 +205,7 @@ def _density(
 
     def quadrature(key: jax.Array) -> tuple[jax.Array, jax.Array]:
         start = jax.random.rademacher(key, flat.shape, flat.dtype)
-        values, vectors, _, _ = _lanczos(multiply, start, steps)
+        values, vectors, _, _ = _lanczos(multiply, start, steps, "none")
         return values, vectors[0] ** 2
 
     nodes, weights = map(jnp.ravel, jax.lax.map(quadrature, jax.random.split(key, probes)))

@@ -39,6 +39,12 @@ def test_known_spectra(name, key):
     assert grid[0] < values[-1] <= values[0] < grid[-1]
 
 
+def test_small_eigenvalues_beside_one_far_larger():
+    values = jnp.array([1000, 0.2, 0.6, 0.4, 0.3, 0.7])
+    found = curvature.eigenvalues(lambda v: values * v, values, len(values))
+    np.testing.assert_allclose(found, np.sort(values)[::-1], rtol=0, atol=0.01)
+
+
 def test_all_the_eigenvalues_of_a_hessian_under_jit(x64):
     layers = [nnlab.Dense(3), nnlab.Tanh(), nnlab.Dense(2)]
     objective, params, x, y = problem(layers, dtype=jnp.float64)
