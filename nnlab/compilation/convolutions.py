@@ -46,9 +46,8 @@ def _channels_last(eqn: JaxprEqn) -> jax.lax.ConvDimensionNumbers:
 def _has_other_order(eqn: JaxprEqn) -> bool:
     if eqn.primitive is not primitives.conv_general_dilated_p:
         return False
-    return eqn.params["out_sharding"] is None and eqn.params["dimension_numbers"] != _channels_last(
-        eqn
-    )
+    order = eqn.params["dimension_numbers"]
+    return eqn.params["out_sharding"] is None and order != _channels_last(eqn)
 
 
 def _reorder(eqn: JaxprEqn) -> JaxprEqn:

@@ -31,10 +31,8 @@ def correlate(
     batch_group_count: int = 1,
 ) -> jax.Array:
     """Return `jax.lax.conv_general_dilated` with the channels last, in x, w and the result."""
-    sizes, groups = (
-        (stride, pads, lhs_dilation, rhs_dilation),
-        feature_group_count * batch_group_count,
-    )
+    sizes = stride, pads, lhs_dilation, rhs_dilation
+    groups = feature_group_count * batch_group_count
 
     def direct(x: jax.Array, w: jax.Array) -> jax.Array:
         counts = {
@@ -78,10 +76,8 @@ def _through_eigen(
     """
     if x.shape[3] < _EIGEN_CHANNELS:  # it reads the channels four at a time
         more = 0, -x.shape[3] % 4
-        x, w = (
-            jnp.pad(x, [(0, 0), (0, 0), (0, 0), more]),
-            jnp.pad(w, [(0, 0), (0, 0), more, (0, 0)]),
-        )
+        x = jnp.pad(x, [(0, 0), (0, 0), (0, 0), more])
+        w = jnp.pad(w, [(0, 0), (0, 0), more, (0, 0)])
     pads = [(2 * pads[0][0], 2 * pads[0][1]), pads[1]]
     return _convolve(x, w, (2 * stride[0], stride[1]), pads, (2, 1), (2 * dilation[0], dilation[1]))
 
