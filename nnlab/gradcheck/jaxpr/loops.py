@@ -54,7 +54,7 @@ def _replace(eqn: JaxprEqn, function: Any) -> JaxprEqn:
 
 def _limit(body: Jaxpr, most: int) -> int:
     if count_while_loops(body):
-        return FEWEST_ITERATIONS
+        return min(most, FEWEST_ITERATIONS)
     elements = sum(getattr(var.aval, "size", 1) for eqn in equations(body) for var in eqn.outvars)
     return min(most, max(FEWEST_ITERATIONS, _MOST_ELEMENTS // max(elements, 1)))
 
