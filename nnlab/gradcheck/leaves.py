@@ -85,6 +85,11 @@ class Parameters:
         self.omitted: set[int] = set()
         self.on_device = any(isinstance(leaf, jax.Array) for leaf in self._all)
 
+    def are_float64(self) -> bool:
+        """Whether all `values` are float64, and some by choice: a Python float has no dtype."""
+        has_dtype = any(hasattr(self._all[position], "dtype") for position in self.positions)
+        return has_dtype and all(value.dtype == np.float64 for value in self.values)
+
     def abstract(self) -> list[jax.ShapeDtypeStruct]:
         """The types that JAX gives `values` under the current settings."""
 

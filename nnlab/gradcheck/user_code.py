@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from nnlab.gradcheck.jaxpr.tracing import Settings, TracedFunction, trace
 from nnlab.gradcheck.leaves import Parameters, output_labels, parts_of, real_outputs
@@ -69,8 +68,7 @@ class UserCode:
 
     def trace(self) -> TracedFunction:
         """Trace f at the dtypes given. If all are float64, that needs x64 whatever the settings."""
-        is_wide = all(value.dtype == np.float64 for value in self.parameters.values)
-        if is_wide and not self.settings.x64:
+        if self.parameters.are_float64() and not self.settings.x64:
             try:
                 return self._trace(self.settings._replace(x64=True))
             except (TypeError, ValueError) as error:

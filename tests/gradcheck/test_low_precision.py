@@ -190,3 +190,14 @@ def test_a_gradient_that_is_zero_in_float64_alone_is_no_pass():
     table = normal(0, 1, 1, dtype=BF16)
     assert jax.grad(f)(table)[0, 0] != 0
     assert nnlab.check_grad(f, table).rows[0].doubt is Doubt.DTYPE
+
+
+def test_a_python_float_is_checked_in_the_float32_that_jax_runs(capsys):
+    def f(x):
+        return 1 / (1 + jnp.exp(-x)) + x
+
+    assert np.isnan(jax.grad(f)(-95.0))
+    assert nnlab.check_grad(f, -95.0).verdict == "fail"
+    assert nnlab.check_grad(f, np.float64(-95)).verdict == "pass"
+    exec(nnlab.audit(f, 0.95).findings[0].reproducer(), {})
+    assert "nan" in capsys.readouterr().out

@@ -159,9 +159,8 @@ class Auditor:
                 self._points.setdefault(b"".join(x.tobytes() for x in point), (where, point))
 
     def _as_params(self, point: Point) -> Any:
-        """The point in the structure and the dtypes of `params`."""
-        parameters = self._code.parameters
-        values = [np.asarray(x, y.dtype) for x, y in zip(point, parameters.values, strict=True)]
+        """The point in the structure of `params`, and in the dtypes that the function is given."""
+        parameters, values = self._code.parameters, self._modes.as_given(point)
         return parameters.rebuild(jax.device_put(values) if parameters.on_device else values)
 
     def _is_in_domain(self, point: Point) -> bool:
