@@ -220,8 +220,10 @@ class LSTM(_Recurrent):
             return (h, c), (h, h_prev, (i, f, g, o, c_prev))
 
         projected = x @ params["w"]
-        state = state or (jnp.zeros_like(projected[0, :, : self.size]),) * 2
-        state, (h, *saved) = jax.lax.scan(forward_step, state, (projected, is_real))
+        zeros = jnp.zeros_like(x, jnp.result_type(x, *params.values()), (x.shape[1], self.size))
+        state, (h, *saved) = jax.lax.scan(
+            forward_step, state or (zeros, zeros), (projected, is_real)
+        )
         return h, state, (x, *saved)
 
     def _backward_scan(self, params: Params, cache: Any, delta: jax.Array) -> tuple[Any, ...]:
