@@ -29,8 +29,13 @@ def correlate(
     *,
     feature_group_count: int = 1,
     batch_group_count: int = 1,
+    flip: bool = False,
 ) -> jax.Array:
-    """Return `jax.lax.conv_general_dilated` with the channels last, in x, w and the result."""
+    """Return `jax.lax.conv_general_dilated` with the channels last, in x, w and the result.
+
+    With `flip`, the kernel is first turned upside down and left to right. XLA calls cuDNN's kernel
+    for an input's gradient only if that is the last thing done to w.
+    """
     sizes = stride, pads, lhs_dilation, rhs_dilation
     groups = feature_group_count * batch_group_count
 
@@ -39,9 +44,10 @@ def correlate(
             "feature_group_count": feature_group_count,
             "batch_group_count": batch_group_count,
         }
-        return _convolve(x, w, *sizes, **counts)
+        return _convolve(x, jax.lax.rev(w, (0, 1)) if flip else w, *sizes, **counts)
 
     def on_cpu(x: jax.Array, w: jax.Array) -> jax.Array:
+        w = jax.lax.rev(w, (0, 1)) if flip else w
         if groups == 1:
             return _one_group(x, w, *sizes)
         if batch_group_count == w.shape[2] == 1 and math.prod(w.shape[:2]) <= _MAX_DEPTHWISE_PIXELS:

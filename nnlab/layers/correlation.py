@@ -124,10 +124,8 @@ def input_grad(g: Geometry, w: jax.Array, delta: jax.Array) -> jax.Array:
     """Return ∂e/∂x: δ, dilated by the stride, correlated with w flipped and transposed."""
     sizes = zip(g.image, g.window, g.span, g.pads, strict=True)
     pads = [(k - 1 - before, size + before - span) for size, k, span, (before, _) in sizes]
-    # XLA calls cuDNN's kernel for this gradient only if the flip is the last thing done to w.
-    flipped = jax.lax.rev(transpose_kernel(w, g.groups), (0, 1))
-    options: Any = {"rhs_dilation": g.dilation, "feature_group_count": g.groups}
-    return correlate(delta, flipped, (1, 1), pads, lhs_dilation=g.stride, **options)
+    options: Any = {"rhs_dilation": g.dilation, "feature_group_count": g.groups, "flip": True}
+    return correlate(delta, transpose_kernel(w, g.groups), (1, 1), pads, g.stride, **options)
 
 
 def transpose_kernel(w: jax.Array, groups: int) -> jax.Array:
