@@ -43,7 +43,9 @@ def check_in_groups(
         for i, (claimed, leaf) in enumerate(zip(gradient, function.point, strict=True))
         if claimed.shape == leaf.shape and (size := norm(claimed) * typical_size(leaf)) < np.inf
     }
-    needed = max(_SENSITIVITY_IF_LARGE if is_large else _SENSITIVITY, 1000 * function.floor)
+    # The rounding of f grows with the number of its terms, and splitting a group cannot reduce it.
+    usual = min(_SENSITIVITY * max(1, len(gradient) / 100), _SENSITIVITY_IF_LARGE)
+    needed = max(_SENSITIVITY_IF_LARGE if is_large else usual, 1000 * function.floor)
 
     def check(group: list[int]) -> Iterator[tuple[int, DifferenceResult]]:
         top = sizes[group[-1]]
