@@ -18,7 +18,9 @@ OUTSIDE_THE_DOMAIN = {
     f"{_TFP_MATH}:log_gamma_difference": "an input is negative",
     "brax.math:inv_approximate": "the matrix is singular, or the estimate is far from its inverse",
     "mujoco.mjx._src.math:quat_sub:atan2": "the quaternions are 0",
+    "mujoco.mjx._src.math:closest_segment_to_segment_points": "the segments have length 0",
     "jax_md.energy:morse": "a distance is negative",
+    "ott_classes:arccos:sqrt": "the vectors are 0",
     "ott_classes:cosine": "the vectors are 0",
 }
 

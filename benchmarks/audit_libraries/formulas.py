@@ -103,7 +103,7 @@ def se3_translation(tangent):
 def rgb_to_hsv(rgb):
     chroma, top = max(rgb) - min(rgb), int(np.argmax(rgb))
     hue = (2 * top + (rgb[(top + 1) % 3] - rgb[(top + 2) % 3]) / chroma) / 6 if chroma else 0
-    return hue % 1, chroma / max(rgb), max(rgb)
+    return hue % 1, chroma / max(rgb) if chroma else 0, max(rgb)
 
 
 def hsv_to_rgb(hue, saturation, value):
@@ -184,6 +184,9 @@ FORMULAS = {
             -log(s) - (1 + k) * log1p_over(k, (x - m) / s) - exp(-log1p_over(k, (x - m) / s))
         ),
         "generalized_extreme_value_cdf": placed(lambda z, k: exp(-exp(-log1p_over(k, z)))),
+        "generalized_extreme_value_mean": lambda m, s, k: (
+            m + s * ((mp.gamma(1 - k) - 1) / k if k else mp.euler)
+        ),
         "generalized_extreme_value_quantile": lambda p, m, s, k: (
             m + s * expm1_over(k, -log(-log(p)))
         ),
@@ -205,6 +208,7 @@ FORMULAS = {
         "shifted_gompertz_cdf_forward": lambda x, c, r: -expm1(-r * x) * exp(-exp(-r * x) / c),
     },
     "tensorflow_probability.substrates.jax.math": {
+        "atan_difference": each(lambda x, y: mp.atan(x) - mp.atan(y)),
         "lambertw": lambertw,
         "logerfc": each(lambda x: log(mp.erfc(x))),
     },
