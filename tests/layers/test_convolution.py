@@ -241,3 +241,16 @@ def test_fit_gives_any_convolution_the_axis_order_that_is_fast_in_a_loop(monkeyp
         nnlab.fit(loss, w, (x, y), optimizer=optax.sgd(0.1), epochs=1).params, expected, 1e-5
     )
     assert orders == {((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))}
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_larger_images_of_few_channels(stride, x64):
+    layers = [nnlab.Conv2D(2, (3, 2), stride, "same")]
+    objective, params, x, y = problem(layers, (45, 52, 2), rows=5, dtype=float)
+    by_hand, by_autodiff = jax.jit(
+        lambda p: [objective.trace(p, x, y, method=m) for m in ("backprop", "autodiff")]
+    )(params)
+    own = jax.device_get(params["conv2d1"])
+    expected = by_loops(x, own["w"], own["b"], np.full(2, stride), "same")
+    assert_close(by_hand.outputs["conv2d1"], expected, 1e-13)
+    assert_close(by_hand, by_autodiff, 1e-12)
