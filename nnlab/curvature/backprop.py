@@ -15,7 +15,12 @@ from nnlab.layers.protocol import call_backward, call_forward, drop_tokens
 from nnlab.layers.tree import walk_backward
 from nnlab.networks.batch import Batch
 from nnlab.networks.network import Network
-from nnlab.networks.nodes import nodes_by_path, nodes_with_params, root_node
+from nnlab.networks.nodes import (
+    all_layers_declare_mixing,
+    nodes_by_path,
+    nodes_with_params,
+    root_node,
+)
 from nnlab.networks.padded import take_rows
 from nnlab.networks.passes import Cotangents, Tape, record_batch
 
@@ -146,12 +151,6 @@ def collect_gradients(net: Network, records: Records) -> dict[str, Gradients]:
 def _sum_positions(values: jax.Array) -> jax.Array:
     """Sum (K, N, T, G, O) over T, and return (K, N, G · O)."""
     return values.reshape(*values.shape[:3], -1).sum(2)
-
-
-def all_layers_declare_mixing(net: Network) -> bool:
-    """Return whether every layer has said if it mixes the examples of a batch."""
-    layers = (node.layer for node in nodes_by_path(net).values() if not node.children)
-    return all(layer.mixes_examples is not None for layer in layers)
 
 
 def refuse_mixing_layers(net: Network, tape: Tape) -> None:

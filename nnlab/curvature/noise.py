@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from nnlab._support.arrays import Params
-from nnlab.curvature import backprop, blocks
+from nnlab.curvature import blocks
 from nnlab.layers.noise import Noise
 from nnlab.layers.protocol import call_forward
 from nnlab.networks.batch import Batch
 from nnlab.networks.layout import root_for
 from nnlab.networks.network import Network
-from nnlab.networks.nodes import nodes_by_path
+from nnlab.networks.nodes import all_layers_declare_mixing, nodes_by_path
 from nnlab.networks.objective import Key
 from nnlab.networks.padded import count_rows
 from nnlab.networks.passes import Tape, forward_pass, record_batch
@@ -31,7 +31,7 @@ def map_tapes(
     The batch stays whole if a layer may mix the examples, or if it is random and not a `Noise`.
     """
     size = blocks.block_capacity(blocks.elements_per_example(net, batch.x))
-    can_split = size < count_rows(batch) and backprop.all_layers_declare_mixing(net)
+    can_split = size < count_rows(batch) and all_layers_declare_mixing(net)
     if not can_split or (draws := _draw_noise(net, params, batch, key)) is None:
         return function(batch, record_batch(net, params, batch, key))
 

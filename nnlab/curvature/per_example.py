@@ -24,7 +24,7 @@ from nnlab.layers.protocol import asks_for
 from nnlab.networks import activity, terms
 from nnlab.networks.batch import Batch, apply_weights
 from nnlab.networks.network import Network
-from nnlab.networks.nodes import nodes_with_params
+from nnlab.networks.nodes import all_layers_declare_mixing, nodes_with_params
 from nnlab.networks.objective import Key, Objective
 from nnlab.networks.padded import count_rows, take_rows
 from nnlab.networks.parameters import assemble_grads, select_frozen
@@ -181,7 +181,7 @@ def _can_run_examples_alone(net: Network, tape: Tape) -> bool:
     Every layer must have declared whether it mixes examples. And no user's layer with parameters
     may have drawn random numbers, since a run on one example would not draw the same ones.
     """
-    return backprop.all_layers_declare_mixing(net) and not any(
+    return all_layers_declare_mixing(net) and not any(
         tape[node.name].key is not None and not node.layer._describes_maps() and node.uses_key
         for node in nodes_with_params(net)
     )

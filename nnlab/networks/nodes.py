@@ -191,3 +191,9 @@ def token_limit(net: "Network") -> int:
 def closest_names(name: Any, names: Collection[str]) -> str:
     """Return a sentence for an error message that lists the names most like `name`."""
     return f"The closest are {', '.join(difflib.get_close_matches(str(name), names, 5, 0))}"
+
+
+def all_layers_declare_mixing(net: "Network") -> bool:
+    """Return whether every layer has said if it mixes the examples of a batch."""
+    layers = (node.layer for node in nodes_by_path(net).values() if not node.children)
+    return all(layer.mixes_examples is not None for layer in layers)

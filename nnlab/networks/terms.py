@@ -22,7 +22,7 @@ from nnlab.networks.batch import (
     sum_per_example,
 )
 from nnlab.networks.dataflow import entry_at, list_entries, map_entries
-from nnlab.networks.nodes import nodes_by_path
+from nnlab.networks.nodes import all_layers_declare_mixing, nodes_by_path
 from nnlab.networks.output_layer import PositionScores
 from nnlab.networks.parameters import map_weights, select_weights
 from nnlab.networks.passes import Cotangents, Tape
@@ -127,11 +127,11 @@ def may_mix_examples(objective: "Objective") -> bool:
 
     A layer that has not set `mixes_examples` may mix them.
     """
-    return any(
-        node.layer.mixes_examples is True
-        or (node.layer.mixes_examples is None and not node.children)
-        for node in nodes_by_path(objective.net).values()
-    ) or any(term.uses_batch_mean for *_, term in activity.named_terms(objective.activity))
+    return (
+        not all_layers_declare_mixing(objective.net)
+        or any(node.layer.mixes_examples is True for node in nodes_by_path(objective.net).values())
+        or any(term.uses_batch_mean for *_, term in activity.named_terms(objective.activity))
+    )
 
 
 def weight_penalties(objective: "Objective") -> tuple[Penalty, ...]:
