@@ -1,6 +1,6 @@
 """Rewrites of a traced convolution that keep it in the fast libraries of XLA's CPU backend.
 
-Any other convolution runs as plain loops, which are up to a hundred times slower.
+Any other convolution runs as plain loops, which can be tens of times slower.
 """
 
 import functools

@@ -16,7 +16,7 @@ class Finding:
 
     Attributes:
         mode: How the derivative was taken: "reverse", "forward", "second order" or "vmap".
-        point: The point, in the structure and the dtypes of `params`.
+        point: The point, in the structure of `params`, and in the dtypes that `f` was given.
         origin: The line where the fault starts.
         where: The point in a few words, such as "all 0".
     """
