@@ -13,11 +13,13 @@ from nnlab.gradcheck.doubts import KINKS, Doubt
 from nnlab.gradcheck.errors import TRACE_ERRORS
 from nnlab.gradcheck.function_under_test import FunctionUnderTest
 from nnlab.gradcheck.numerics import eps_of, is_low_precision, less_saturated, norm
+from nnlab.gradcheck.solver_calls import loosest_solver_call
 from nnlab.gradcheck.verdicts import LeafCheck, mark_inconclusive
 
 LOOSEST_SOLVER = 0.01  # the largest relative error that any solver's tolerance may explain
 _LOOSEST_INTEGRATOR = 0.1  # the same for a rule that iterates too, as an adjoint ODE does
 _ERROR_PER_JUMP = 1e4  # a slow iteration has an error of many times its last change
+_ERROR_PER_TOLERANCE = 1e3  # a tolerance bounds a residual or one step, and not the result
 # The rates at which the point shrinks in the search for a jump. A step size may be among its
 # elements, so more could make f take too long.
 _PATHS = ((1, 2), (0, 4), (0, 4))
@@ -56,7 +58,10 @@ def _allow_for_traced_loops(function: FunctionUnderTest, rows: list[LeafCheck]) 
 
 
 def _allow_for_unseen_loops(function: FunctionUnderTest, rows: list[LeafCheck]) -> list[LeafCheck]:
-    """A loop that is not traced still shows: f jumps wherever the number of iterations changes."""
+    """A loop that is not traced still shows in two ways.
+
+    f passes a tolerance to some function, or it jumps wherever the number of iterations changes.
+    """
     # In 16 bits, rounding makes jumps that look the same.
     if function.runner.is_transparent or is_low_precision(eps_of(function.precision)):
         return rows
@@ -64,6 +69,12 @@ def _allow_for_unseen_loops(function: FunctionUnderTest, rows: list[LeafCheck]) 
     def is_small(row: LeafCheck) -> bool:
         return row.mismatch is not None and row.error <= _LOOSEST_INTEGRATOR
 
+    if not any(map(is_small, rows)):
+        return rows
+    if call := loosest_solver_call(lambda: function.evaluate(function.point)):
+        most = _ERROR_PER_TOLERANCE * call.tolerance
+        sign = f" ({call.function} ran with {call.argument}={call.tolerance:g})"
+        rows = _excuse(rows, list(map(is_small, rows)), most, most / 100, sign)
     for seed, rates in enumerate(_PATHS):
         if not (errors := [row.error for row in rows if is_small(row)]):
             break
@@ -75,7 +86,7 @@ def _allow_for_unseen_loops(function: FunctionUnderTest, rows: list[LeafCheck]) 
 
 
 def _excuse(
-    rows: list[LeafCheck], small: list[bool], most: float, most_for_a_factor: float
+    rows: list[LeafCheck], small: list[bool], most: float, most_for_a_factor: float, sign: str = ""
 ) -> list[LeafCheck]:
     """An exact factor in several elements is seldom a solver's doing, so it has its own bound."""
 
@@ -83,7 +94,7 @@ def _excuse(
         is_factor = row.size > 1 and row.mismatch is not None and row.mismatch.factor is not None
         if row.error > (most_for_a_factor if is_factor else most):
             return row
-        reason = f"it is {row.error:.0e} from its reference, but {Doubt.SOLVER.value}"
+        reason = f"it is {row.error:.0e} from its reference, but {Doubt.SOLVER.value}{sign}"
         return mark_inconclusive(row, Doubt.SOLVER, reason)
 
     return [excuse(row) if is_small else row for row, is_small in zip(rows, small, strict=True)]

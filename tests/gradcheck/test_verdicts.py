@@ -1,6 +1,9 @@
 """A pass is sharp, a failure is true, and both say what a user needs to know."""
 
+import cProfile
+import pstats
 import re
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +12,8 @@ import pytest
 from jax.experimental.ode import odeint
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
+from scipy.integrate import solve_ivp
+from scipy.sparse.linalg import cg
 
 import nnlab
 from nnlab.gradcheck.doubts import Doubt
@@ -266,15 +271,52 @@ def test_a_solver_that_jax_cannot_trace(tolerance, slope, verdict, in_a_callback
     assert (report.rows[0].doubt is Doubt.SOLVER) == (verdict == "inconclusive")
 
 
+def scipy_cg(**tolerances):
+    rng = np.random.default_rng(0)
+    basis, weights, b = rng.standard_normal((70, 70)), *rng.standard_normal((2, 70))
+    matrix = basis @ basis.T / 70 + np.eye(70)
+    exact = np.linalg.solve(matrix, weights)
+    return lambda b: weights @ cg(matrix, b, **tolerances)[0], b, lambda b: exact
+
+
+def scipy_decay(**tolerances):
+    def last_value(p):
+        return solve_ivp(lambda t, y: -p[0] * y, (0, 2), [p[1]], **tolerances).y[0, -1]
+
+    return last_value, np.array([1.3, 0.7]), lambda p: np.exp(-2 * p[0]) * np.array([-2 * p[1], 1])
+
+
+@pytest.mark.parametrize("solver", [scipy_cg, scipy_decay])
+def test_a_solver_that_takes_the_same_steps_everywhere_is_known_by_its_tolerance(solver):
+    f, x, grad = solver()
+    report = nnlab.check_grad(f, x, grad)
+    assert (report.verdict, report.rows[0].doubt) == ("inconclusive", Doubt.SOLVER)
+    assert "ran with rtol=" in report.reason
+    assert nnlab.check_grad(f, x, lambda x: 1.3 * grad(x)).verdict == "fail"
+
+    f, x, grad = solver(rtol=1e-13, atol=1e-14)
+    assert nnlab.check_grad(f, x, grad).verdict == "pass"
+    assert nnlab.check_grad(f, x, lambda x: grad(x) + 1e-5).verdict == "fail"
+    assert sys.getprofile() is None
+
+
+def test_a_check_leaves_a_running_profiler_on():
+    with cProfile.Profile() as profiler:
+        nnlab.check_grad(*scipy_decay())
+        nnlab.mlp((2, 1))
+    assert "mlp" in {name for _, _, name in pstats.Stats(profiler).stats}
+
+
 @pytest.mark.parametrize(
     ("f", "grad"),
     [
+        (lambda x: np.sin(x) * np.allclose(x, x), np.cos),
         (lambda x: np.maximum(x - 0.3, 0), lambda x: 1.0 * (x > 0.3)),
         (lambda x: 1 / (x - 0.3), lambda x: -((x - 0.3) ** -2)),
         (lambda x: x + (x > 0.3), np.ones_like),
         (lambda x: np.sin(x.astype(np.float32)).astype(float), np.cos),
     ],
-    ids=["kink", "pole", "step", "rounding"],
+    ids=["allclose", "kink", "pole", "step", "rounding"],
 )
 def test_other_roughness_is_not_taken_for_a_solver(f, grad):
     x = np.array([0.7, 1.3, 0.5])
