@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar
 
 from nnlab.compilation.precision import full_precision
+from nnlab.gradcheck import without_x64
 from nnlab.gradcheck.accuracy import check_accuracy
 from nnlab.gradcheck.allow import NEEDS_A_TRACE, STOP, check_allow, exempt
 from nnlab.gradcheck.doubts import Doubt
@@ -114,7 +115,7 @@ def _verdicts(
     code: UserCode, allow: Collection[str]
 ) -> tuple[list[LeafCheck], list[str], str, TracedFunction | None]:
     """The rows, the notes, the precision and the trace. The large arrays are freed on return."""
-    traced = None
+    given, traced = code, None
     if allow:
         try:
             traced = code.trace()
@@ -123,6 +124,11 @@ def _verdicts(
         code = code.with_function(exempt(code, traced, allow), traced.settings)
     function = FunctionUnderTest(code)
     rows, accuracy = check_accuracy(function, judge(function))
+    has_failed = any(row.verdict == "fail" for row in rows)
+    if not has_failed and (narrow := without_x64.if_not_finite(given, function.program)):
+        narrow_rows, notes, precision, narrow_trace = _verdicts(narrow, allow)
+        if any(row.verdict == "fail" for row in narrow_rows):
+            return narrow_rows, [without_x64.NOTE, *notes], precision, narrow_trace
     exempted = [f"Exempt by allow: {', '.join(sorted(allow))}."] * bool(allow)
     traced = traced or (function.program.traced if function.program else None)
     return rows, [*function.notes(), *accuracy, *exempted], str(function.precision), traced

@@ -29,6 +29,7 @@ class UserCode:
         other_outputs: The paths of the outputs that hold no floats.
         by_jax: Whether the gradient to check is JAX's.
         has_aux: Whether `f` wraps a user's function that returns (value, aux).
+        keeps_float64: Whether f is traced with x64 on, whatever the settings.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class UserCode:
         self.labels: list[tuple[str, str]] = []
         self.other_outputs: list[str] = []
         self.by_jax, self.has_aux = grad is None and vjp is None, False
+        self.keeps_float64 = self.parameters.are_float64()
 
     def with_function(self, f: Callable[..., Any], settings: Settings) -> "UserCode":
         """The same parameters and gradient with another function, traced under `settings`."""
@@ -68,7 +70,7 @@ class UserCode:
 
     def trace(self) -> TracedFunction:
         """Trace f at the dtypes given. If all are float64, that needs x64 whatever the settings."""
-        if self.parameters.are_float64() and not self.settings.x64:
+        if self.keeps_float64 and not self.settings.x64:
             try:
                 return self._trace(self.settings._replace(x64=True))
             except (TypeError, ValueError) as error:

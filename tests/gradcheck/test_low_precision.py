@@ -198,6 +198,24 @@ def test_a_python_float_is_checked_in_the_float32_that_jax_runs(capsys):
 
     assert np.isnan(jax.grad(f)(-95.0))
     assert nnlab.check_grad(f, -95.0).verdict == "fail"
-    assert nnlab.check_grad(f, np.float64(-95)).verdict == "pass"
     exec(nnlab.audit(f, 0.95).findings[0].reproducer(), {})
     assert "nan" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("has_own_grad", [False, True])
+def test_numpys_float64_fails_where_jax_runs_it_in_float32_and_gets_a_nan(has_own_grad):
+    def f(x):
+        return jnp.sum(1 / (1 + jnp.exp(-x)) + x)
+
+    x, grad = np.array([-95.0, 1.0]), jax.grad(f) if has_own_grad else None
+    assert np.isnan(jax.grad(f)(x)[0])
+    report = nnlab.check_grad(f, x, grad)
+    assert (report.verdict, report.origins[0].name) == ("fail", "exp")
+    assert "x64 is off" in str(report)
+    assert nnlab.check_grad(f, x / 10, grad).sensitivity < 2e-7  # it is still judged in float64
+    with jax.enable_x64(True):
+        nnlab.testing.assert_grad(f, x, grad)
+
+
+def test_a_point_that_needs_float64_is_not_run_in_float32():
+    nnlab.testing.assert_grad(jnp.sqrt, np.float64(1e-60))
