@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -70,13 +71,13 @@ def judge_rounding(
         gradient_at: Gives `exact` for other arguments.
     """
     eps = eps_of(dtype)
-    unavoidable = functools.cache(lambda: _unavoidable_errors(exact, point, gradient_at, eps))
+    bounds = functools.cache(lambda: _rounding_bounds(exact, point, gradient_at, eps))
 
     def if_still_zero(i: int, row: Row, rounded: np.ndarray) -> Row:
         """Terms that cancel leave their rounding. They are taken to be like the other arrays."""
         size, terms = norm(rounded), max(1.0, *(norm(array) for array in exact))
         allowed = max(row.zero_within, min(64 * eps, NEVER_PASSES) * terms)
-        if size <= allowed or size <= unavoidable()[i]:
+        if size <= allowed or size <= bounds().unavoidable[i]:
             return pass_as_zero(row, max(row.zero_within, size))
         reason = f"{Doubt.DTYPE.value}: {abs(rounded).max():.3g} in {dtype} for 0"
         return mark_inconclusive(dataclasses.replace(row, error_as_given=1.0), Doubt.DTYPE, reason)
@@ -91,10 +92,11 @@ def judge_rounding(
         limit = NEVER_PASSES if is_low_precision(eps) else _SUSPECT
         if row.verdict != "pass" or not miss >= limit * size or not miss:
             return row
-        if miss < NEVER_PASSES * size and miss <= _MAGNIFICATION * unavoidable()[i]:
+        unavoidable = bounds().unavoidable[i]
+        if miss < NEVER_PASSES * size and miss <= _MAGNIFICATION * unavoidable:
             return row
-        if max(miss, size if is_low_precision(eps) else size / 10) <= unavoidable()[i]:
-            return pass_as_zero(row, size + unavoidable()[i])
+        if miss <= unavoidable and size <= bounds().negligible[i]:
+            return pass_as_zero(row, size + unavoidable)
         worst = abs(rounded - true).argmax()
         quoted = f"{rounded.flat[worst]:.3g} in {dtype} for {true.flat[worst]:.3g}"
         reason = f"{Doubt.DTYPE.value}, by {row.error_as_given:.0%}: {quoted}"
@@ -110,21 +112,39 @@ def accuracy_notes(rows: Sequence[Row], dtype: np.dtype, name: str) -> list[str]
     return [f"In {dtype}, as given, {name} is {max(errors):.0e} from float64's."] if errors else []
 
 
-def _unavoidable_errors(
-    exact: Leaves, point: Leaves, gradient_at: Callable[[Leaves], Leaves], eps: float
-) -> np.ndarray:
-    """For each array, the error that any formula has at a minimum or where a unit saturates.
+class _Bounds(NamedTuple):
+    """What rounding does to each array at a minimum, or where a unit saturates.
 
-    That is the effect of an ulp of the point, and an ulp of the terms that cancel.
+    Attributes:
+        unavoidable: The error that any formula has. That is the effect of an ulp of the point, and
+            an ulp of the terms that cancel.
+        negligible: The largest norm with which the array counts as zero.
     """
 
-    def sizes(arrays: Leaves) -> np.ndarray:
+    unavoidable: np.ndarray
+    negligible: np.ndarray
+
+
+def _rounding_bounds(
+    exact: Leaves, point: Leaves, gradient_at: Callable[[Leaves], Leaves], eps: float
+) -> _Bounds:
+    def sizes(arrays: Iterable[np.ndarray]) -> np.ndarray:
         return np.nan_to_num(list(map(norm, arrays)), posinf=0)
 
-    def changes(moved: Leaves) -> np.ndarray:
-        return sizes([a - b for a, b in zip(gradient_at(moved), exact, strict=True)])
+    def changes(moved: Leaves) -> Leaves:
+        return list(map(np.subtract, gradient_at(moved), exact))
 
-    noise = np.maximum(changes(nearby(point, eps)), changes(nearby(point, -eps)))
     terms = np.max([sizes(exact), *(sizes(gradient_at(p)) for p in less_saturated(point))], 0)
-    # An ulp of a 16-bit type is so large that another array's size would excuse a real error.
-    return 2 * (noise + eps * terms) if is_low_precision(eps) else 16 * (noise + eps * terms.max())
+    up, down = changes(nearby(point, eps)), changes(nearby(point, -eps))
+    noise = np.maximum(sizes(up), sizes(down))
+    # An ulp changes an exploding gradient wholly too, but that one is not small beside its terms.
+    if is_low_precision(eps):
+        # An ulp of a 16-bit type is so large that another array's size would excuse a real error.
+        unavoidable = 2 * (noise + eps * terms)
+        return _Bounds(unavoidable, np.minimum(unavoidable, eps**0.5 * terms))
+    cancellation = eps * terms.max()
+    unavoidable = 16 * (noise + cancellation)
+    # Nor does it change in opposite directions on the two sides, as it would at a minimum.
+    is_linear = sizes(map(np.add, up, down)) <= noise / 10
+    negligible = np.minimum(10 * unavoidable, eps**0.5 * terms.max())
+    return _Bounds(unavoidable, np.where(is_linear, negligible, 16 * cancellation))

@@ -7,7 +7,14 @@ import numpy as np
 
 from nnlab.gradcheck.differences import Estimates, best_step, estimate, kink_step
 from nnlab.gradcheck.doubts import Doubt
-from nnlab.gradcheck.numerics import away_from_zero, is_low_precision, norm, ratio, typical_size
+from nnlab.gradcheck.numerics import (
+    away_from_zero,
+    eps_of,
+    is_low_precision,
+    norm,
+    ratio,
+    typical_size,
+)
 from nnlab.gradcheck.report import Verdict
 
 _DIRECTIONS = 2
@@ -185,7 +192,9 @@ class DirectionalDerivatives:
             at_the_point = step <= 64 * found.steps[0] and self._eps < 1e-10
             return _unsure(Doubt.KINK if at_the_point else Doubt.NEAR_KINK, step)
 
-        misses, tolerances = abs(claim - found.values), found.errors + allowance
+        # The moved point is rounded too, which matters if a step is only some ulps of it.
+        from_the_step = eps_of(np.float64) * size * self._scale / found.steps
+        misses, tolerances = abs(claim - found.values), found.errors + allowance + from_the_step
         if misses[k] > tolerances[k]:
             # In 16 bits, rounding can swallow a step whole, and a flat stretch proves nothing.
             if is_low_precision(self._eps) and not found.errors[k] < abs(found.values[k]):

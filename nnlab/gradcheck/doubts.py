@@ -9,7 +9,7 @@ class Doubt(enum.Enum):
     Attributes:
         KINK: The point is on a kink or a jump.
         NEAR_KINK: A kink is too close to the point for finite differences.
-        ROUNDING: The change in the function is lost in rounding.
+        ROUNDING: The change in the function is lost in rounding, or no step is small enough.
         FLAT: The function does not change near the point.
         EDGE: The value is not finite on one side of the point.
         NOT_FINITE: The value is not finite at the point.

@@ -12,6 +12,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nnlab.gradcheck import diagnosis
+from nnlab.gradcheck.chaos import allow_for_chaos
 from nnlab.gradcheck.diagnosis import first_not_finite
 from nnlab.gradcheck.directional import DirectionalDerivatives
 from nnlab.gradcheck.doubts import Doubt
@@ -54,6 +55,7 @@ def compare_with_references(
     """
     comparison = _Comparison(function, claimed, accept_conventions)
     rows = comparison.rows()
+    rows = allow_for_chaos(function, rows, [row.reference == DIFFERENCES for row in rows])
     rows = allow_for_rounded_constants(function, rows, claimed, comparison.autodiff)
     return [comparison.explain(i, row) for i, row in enumerate(rows)]
 
