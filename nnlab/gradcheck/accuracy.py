@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +17,7 @@ from nnlab.gradcheck.numerics import (
     nearby,
     norm,
     relative_error,
+    typical_size,
 )
 from nnlab.gradcheck.rounded_constants import resolution
 from nnlab.gradcheck.verdicts import Row, flag_not_finite, mark_inconclusive, pass_as_zero
@@ -45,8 +45,12 @@ def check_accuracy(function: FunctionUnderTest, rows: list[Row]) -> tuple[list[R
         else flag_not_finite(row, gradient, outputs, f" in {dtype}") or row
         for row, gradient in zip(rows, as_given, strict=True)
     ]
-    exact = function.claimed
-    rows = judge_rounding(rows, as_given, exact, dtype, function.point, function.gradient)
+
+    def value_size(point: Leaves) -> float:
+        return sum(map(norm, map(np.multiply, function.evaluate(point), function.weights)))
+
+    exact, point = function.claimed, function.point
+    rows = judge_rounding(rows, as_given, exact, dtype, point, function.gradient, value_size)
     least = min(resolution(dtype), resolution(np.dtype(jnp.bfloat16)))  # no constant is float8
     rows = [dataclasses.replace(row, sensitivity=max(row.sensitivity, least)) for row in rows]
     return rows, accuracy_notes(rows, dtype, "the gradient")
@@ -59,6 +63,7 @@ def judge_rounding(
     dtype: np.dtype,
     point: Leaves,
     gradient_at: Callable[[Leaves], Leaves],
+    value_size_at: Callable[[Leaves], float],
 ) -> list[Row]:
     """`rows` with their `error_as_given`. One that passed is inconclusive if that is too large.
 
@@ -69,15 +74,17 @@ def judge_rounding(
         dtype: The narrowest float type of the user's program.
         point: The arguments.
         gradient_at: Gives `exact` for other arguments.
+        value_size_at: Gives the size of the function's value for any arguments.
     """
     eps = eps_of(dtype)
-    bounds = functools.cache(lambda: _rounding_bounds(exact, point, gradient_at, eps))
+    unavoidable = functools.cache(lambda: _unavoidable_errors(exact, point, gradient_at, eps))
+    steep = functools.cache(lambda: _steep_slope(point, value_size_at))
 
     def if_still_zero(i: int, row: Row, rounded: np.ndarray) -> Row:
         """Terms that cancel leave their rounding. They are taken to be like the other arrays."""
         size, terms = norm(rounded), max(1.0, *(norm(array) for array in exact))
         allowed = max(row.zero_within, min(64 * eps, NEVER_PASSES) * terms)
-        if size <= allowed or size <= bounds().unavoidable[i]:
+        if size <= allowed or size <= unavoidable()[i]:
             return pass_as_zero(row, max(row.zero_within, size))
         reason = f"{Doubt.DTYPE.value}: {abs(rounded).max():.3g} in {dtype} for 0"
         return mark_inconclusive(dataclasses.replace(row, error_as_given=1.0), Doubt.DTYPE, reason)
@@ -92,11 +99,11 @@ def judge_rounding(
         limit = NEVER_PASSES if is_low_precision(eps) else _SUSPECT
         if row.verdict != "pass" or not miss >= limit * size or not miss:
             return row
-        unavoidable = bounds().unavoidable[i]
-        if miss < NEVER_PASSES * size and miss <= _MAGNIFICATION * unavoidable:
+        if miss < NEVER_PASSES * size and miss <= _MAGNIFICATION * unavoidable()[i]:
             return row
-        if miss <= unavoidable and size <= bounds().negligible[i]:
-            return pass_as_zero(row, size + unavoidable)
+        is_noise = max(miss, size if is_low_precision(eps) else size / 10) <= unavoidable()[i]
+        if is_noise and size <= steep():  # an exploding gradient is all noise too, but is not zero
+            return pass_as_zero(row, size + unavoidable()[i])
         worst = abs(rounded - true).argmax()
         quoted = f"{rounded.flat[worst]:.3g} in {dtype} for {true.flat[worst]:.3g}"
         reason = f"{Doubt.DTYPE.value}, by {row.error_as_given:.0%}: {quoted}"
@@ -112,39 +119,27 @@ def accuracy_notes(rows: Sequence[Row], dtype: np.dtype, name: str) -> list[str]
     return [f"In {dtype}, as given, {name} is {max(errors):.0e} from float64's."] if errors else []
 
 
-class _Bounds(NamedTuple):
-    """What rounding does to each array at a minimum, or where a unit saturates.
+def _steep_slope(point: Leaves, value_size_at: Callable[[Leaves], float]) -> float:
+    """The slope at which the value would change by its whole size over the size of the point."""
+    values = np.nan_to_num(list(map(value_size_at, [point, *less_saturated(point)])), posinf=0)
+    return float(values.max()) / min(map(typical_size, point))
 
-    Attributes:
-        unavoidable: The error that any formula has. That is the effect of an ulp of the point, and
-            an ulp of the terms that cancel.
-        negligible: The largest norm with which the array counts as zero.
+
+def _unavoidable_errors(
+    exact: Leaves, point: Leaves, gradient_at: Callable[[Leaves], Leaves], eps: float
+) -> np.ndarray:
+    """For each array, the error that any formula has at a minimum or where a unit saturates.
+
+    That is the effect of an ulp of the point, and an ulp of the terms that cancel.
     """
 
-    unavoidable: np.ndarray
-    negligible: np.ndarray
-
-
-def _rounding_bounds(
-    exact: Leaves, point: Leaves, gradient_at: Callable[[Leaves], Leaves], eps: float
-) -> _Bounds:
-    def sizes(arrays: Iterable[np.ndarray]) -> np.ndarray:
+    def sizes(arrays: Leaves) -> np.ndarray:
         return np.nan_to_num(list(map(norm, arrays)), posinf=0)
 
-    def changes(moved: Leaves) -> Leaves:
-        return list(map(np.subtract, gradient_at(moved), exact))
+    def changes(moved: Leaves) -> np.ndarray:
+        return sizes([a - b for a, b in zip(gradient_at(moved), exact, strict=True)])
 
+    noise = np.maximum(changes(nearby(point, eps)), changes(nearby(point, -eps)))
     terms = np.max([sizes(exact), *(sizes(gradient_at(p)) for p in less_saturated(point))], 0)
-    up, down = changes(nearby(point, eps)), changes(nearby(point, -eps))
-    noise = np.maximum(sizes(up), sizes(down))
-    # An ulp changes an exploding gradient wholly too, but that one is not small beside its terms.
-    if is_low_precision(eps):
-        # An ulp of a 16-bit type is so large that another array's size would excuse a real error.
-        unavoidable = 2 * (noise + eps * terms)
-        return _Bounds(unavoidable, np.minimum(unavoidable, eps**0.5 * terms))
-    cancellation = eps * terms.max()
-    unavoidable = 16 * (noise + cancellation)
-    # Nor does it change in opposite directions on the two sides, as it would at a minimum.
-    is_linear = sizes(map(np.add, up, down)) <= noise / 10
-    negligible = np.minimum(10 * unavoidable, eps**0.5 * terms.max())
-    return _Bounds(unavoidable, np.where(is_linear, negligible, 16 * cancellation))
+    # An ulp of a 16-bit type is so large that another array's size would excuse a real error.
+    return 2 * (noise + eps * terms) if is_low_precision(eps) else 16 * (noise + eps * terms.max())

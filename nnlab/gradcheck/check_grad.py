@@ -125,8 +125,10 @@ def _verdicts(
     function = FunctionUnderTest(code)
     rows, accuracy = check_accuracy(function, judge(function))
     has_failed = any(row.verdict == "fail" for row in rows)
-    if not has_failed and (narrow := without_x64.if_not_finite(given, function.program)):
-        narrow_rows, notes, precision, narrow_trace = _verdicts(narrow, allow)
+    if not has_failed and without_x64.hides_a_nan(given, function.program):
+        narrow_rows, notes, precision, narrow_trace = _verdicts(
+            without_x64.in_float32(given), allow
+        )
         if any(row.verdict == "fail" for row in narrow_rows):
             return narrow_rows, [without_x64.NOTE, *notes], precision, narrow_trace
     exempted = [f"Exempt by allow: {', '.join(sorted(allow))}."] * bool(allow)

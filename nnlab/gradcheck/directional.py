@@ -193,8 +193,8 @@ class DirectionalDerivatives:
             return _unsure(Doubt.KINK if at_the_point else Doubt.NEAR_KINK, step)
 
         # The moved point is rounded too, which matters if a step is only some ulps of it.
-        from_the_step = eps_of(np.float64) * size * self._scale / found.steps
-        misses, tolerances = abs(claim - found.values), found.errors + allowance + from_the_step
+        step_rounding = eps_of(np.float64) * size * self._scale / found.steps
+        misses, tolerances = abs(claim - found.values), found.errors + allowance + step_rounding
         if misses[k] > tolerances[k]:
             # In 16 bits, rounding can swallow a step whole, and a flat stretch proves nothing.
             if is_low_precision(self._eps) and not found.errors[k] < abs(found.values[k]):
@@ -202,6 +202,8 @@ class DirectionalDerivatives:
             # A function can have one slope up close and another from afar, as a staircase does.
             elsewhere = abs(found.values - found.values[k]) > found.errors + found.errors[k]
             is_accurate = found.errors < 0.01 * np.maximum(abs(found.values), abs(found.values[k]))
+            if found.errors[k] > abs(found.values[k]) / 100:  # then a rough slope up close counts
+                is_accurate[:k] |= found.errors[:k] < abs(found.values[:k])
             others_that_fit = (misses <= tolerances) & elsewhere & is_accurate
             if not others_that_fit.any():
                 return self._contradiction(number, found, k, misses[k], size)

@@ -25,7 +25,7 @@ from nnlab.gradcheck.user_code import UserCode
 
 _IMAGINARY_WEIGHT = 0.75  # in a plain sum of complex outputs
 _FLOOR = 1e-9  # two right formulas can differ by this much in float64,
-_LOOSE_FLOOR = 1e-6  # and by this much with a solver's tolerance or a hidden float32 constant
+LOOSE_FLOOR = 1e-6  # and by this much with a solver's tolerance or a hidden float32 constant
 
 
 class FunctionUnderTest:
@@ -93,7 +93,7 @@ class FunctionUnderTest:
         else:
             is_loose = self.runner.dtype != np.float64
         rounding = eps * (4 if is_low_precision(eps) else 32)
-        return max(_LOOSE_FLOOR if is_loose else _FLOOR, rounding, 4 * self.gradient_noise)
+        return max(LOOSE_FLOOR if is_loose else _FLOOR, rounding, 4 * self.gradient_noise)
 
     def notes(self) -> list[str]:
         """What a report says of how the function was run."""

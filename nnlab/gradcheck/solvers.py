@@ -11,7 +11,7 @@ import numpy as np
 from nnlab.gradcheck.differences import largest_jump
 from nnlab.gradcheck.doubts import KINKS, Doubt
 from nnlab.gradcheck.errors import TRACE_ERRORS
-from nnlab.gradcheck.function_under_test import FunctionUnderTest
+from nnlab.gradcheck.function_under_test import LOOSE_FLOOR, FunctionUnderTest
 from nnlab.gradcheck.numerics import eps_of, is_low_precision, less_saturated, norm
 from nnlab.gradcheck.solver_calls import loosest_solver_call
 from nnlab.gradcheck.verdicts import LeafCheck, mark_inconclusive
@@ -72,7 +72,7 @@ def _allow_for_unseen_loops(function: FunctionUnderTest, rows: list[LeafCheck]) 
     if not any(map(is_small, rows)):
         return rows
     if call := loosest_solver_call(lambda: function.evaluate(function.point)):
-        most = _ERROR_PER_TOLERANCE * call.tolerance
+        most = max(_ERROR_PER_TOLERANCE * call.tolerance, LOOSE_FLOOR)
         sign = f" ({call.function} ran with {call.argument}={call.tolerance:g})"
         rows = _excuse(rows, list(map(is_small, rows)), most, most / 100, sign)
     for seed, rates in enumerate(_PATHS):

@@ -1,47 +1,66 @@
 """NumPy's float64 arrays are checked in float64, but with x64 off JAX runs them in float32."""
 
 import copy
+import warnings
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from nnlab.gradcheck.errors import TRACE_ERRORS
+from nnlab.gradcheck.black_box import BlackBox
 from nnlab.gradcheck.numerics import as_float64, random_weights
 from nnlab.gradcheck.traced_program import TracedProgram
 from nnlab.gradcheck.user_code import UserCode
 
 NOTE = (
     "x64 is off, so JAX runs these float64 arrays in float32. The gradient does not fail in "
-    "float64. If that is how you run it, check it under jax.enable_x64(True)."
+    "float64. If you run it in float64, check it under jax.enable_x64(True)."
 )
 
 
-def if_not_finite(code: UserCode, program: TracedProgram | None) -> UserCode | None:
-    """The code as JAX runs it, if it then has a finite value and a gradient that is not finite.
+def in_float32(code: UserCode) -> UserCode:
+    """The same code, to be traced as JAX traces it with x64 off."""
+    narrow = copy.copy(code)
+    narrow.keeps_float64 = False
+    return narrow
+
+
+def hides_a_nan(code: UserCode, program: TracedProgram | None) -> bool:
+    """Whether it was traced in float64, and in JAX's float32 only its gradient is not finite.
 
     Args:
         code: The user's code.
         program: What the check made of it, if JAX could trace it.
     """
     if program is None or code.settings.x64 or not program.traced.settings.x64:
-        return None
+        return False
     # Such parameters show that the user does run with x64 on.
     if code.parameters.on_device or not all(map(_fits_float32, code.parameters.values)):
-        return None
+        return False
     # In float32, a loop whose tolerance is meant for float64 might never end.
     if program.iterates or not (program.is_transparent and program.has_traced_gradient):
-        return None
-    narrow = copy.copy(code)
-    narrow.keeps_float64 = False
+        return False
     try:
-        program = TracedProgram(narrow, narrow.trace())
-        weights = as_float64(random_weights(list(program.traced.closed.out_avals)))
-        outputs, gradient = program.as_given(program.point, weights)
-        if all(np.isfinite(leaf).all() for leaf in gradient):
-            return None
-        outputs = outputs or program.value_as_given(program.point)
-    except TRACE_ERRORS:  # the code needs x64, so that is how it is used
-        return None
-    return narrow if all(np.isfinite(output).all() for output in outputs) else None
+        with warnings.catch_warnings(action="ignore"):
+            return _has_only_a_bad_gradient(in_float32(code))
+    except Exception:  # code that needs x64 may say so with any error, and it is not run without
+        return False
+
+
+def _has_only_a_bad_gradient(code: UserCode) -> bool:
+    program = TracedProgram(code, code.trace())
+    point, weights = program.point, as_float64(random_weights(program.traced.closed.out_avals))
+    if _are_finite(program.as_given(point, weights)[1]):
+        return False
+    if not code.by_jax:  # given the NumPy arrays themselves, it may turn x64 on
+        plain = BlackBox(code, on_device=False)
+        if _are_finite(plain.as_given(plain.point, weights)[1]):
+            return False
+    return _are_finite(program.value_as_given(point))
+
+
+def _are_finite(arrays: Sequence[Any]) -> bool:
+    return all(np.isfinite(array).all() for array in arrays)
 
 
 def _fits_float32(array: np.ndarray) -> bool:

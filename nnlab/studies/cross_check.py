@@ -299,13 +299,19 @@ def _with_accuracy(passes: NetworkPasses, rows: list[RuleCheck], dtype: np.dtype
     def in_order(arrays: dict[tuple[str, str], np.ndarray]) -> list[np.ndarray]:
         return [arrays[row.owner, row.quantity] for row in known]
 
-    def exact_at(point: Leaves | None = None) -> list[np.ndarray]:
+    def run_at(point: Leaves | None) -> PassResult:
         result = passes.in_float64("backprop", jax.tree.unflatten(tree, point) if point else None)
         assert result is not None
-        return in_order(passes.arrays(result))
+        return result
+
+    def exact_at(point: Leaves | None = None) -> list[np.ndarray]:
+        return in_order(passes.arrays(run_at(point)))
+
+    def loss_at(point: Leaves) -> float:
+        return abs(float(run_at(point).value))
 
     point = as_float64(leaves)
-    judged = judge_rounding(known, in_order(as_given), exact_at(), dtype, point, exact_at)
+    judged = judge_rounding(known, in_order(as_given), exact_at(), dtype, point, exact_at, loss_at)
     by_name = {row.name: row for row in judged}
     return [by_name.get(row.name, row) for row in rows]
 

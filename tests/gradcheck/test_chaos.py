@@ -44,6 +44,15 @@ def test_an_exploding_recurrence_in_float32_is_inconclusive(steps, doubt):
     assert nnlab.check_grad(lambda w: f(w).sum(), w).rows[0].doubt is doubt
 
 
+def test_an_exploding_gradient_in_bfloat16_does_not_pass_as_zero():
+    report = nnlab.check_grad(lambda x: logistic_map(x, 20), jnp.bfloat16([0.3]))
+    assert report.rows[0].doubt is Doubt.DTYPE
+
+
+def test_a_narrow_minimum_passes_as_zero():
+    nnlab.testing.assert_grad(lambda m: -jnp.exp(-((m / 3 - 100 / 3) ** 2)), jnp.float32(100))
+
+
 def test_a_sine_of_large_numbers_never_fails():
     for power in np.arange(6, 20, 0.5):
         assert nnlab.check_grad(np.sin, np.array([10**power, 1]), np.cos).verdict != "fail"
@@ -56,3 +65,16 @@ def test_a_sine_of_large_numbers_never_fails():
 )
 def test_a_wrong_gradient_where_the_slope_is_zero_still_fails(grad):
     assert nnlab.check_grad(lambda x: np.cos(x).sum(), np.zeros(3), grad).verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    ("f", "x", "grad"),
+    [
+        (np.linalg.det, np.arange(1, 10).reshape(3, 3) / 10, lambda a: np.linalg.inv(a).T),
+        (lambda x: np.sum((x - 1.7e9) ** 2), 1.7e9 + np.array([0.3, -0.8]), lambda x: 1.7e9 - x),
+        (lambda x: logistic_map(x, 35), np.array([0.3, 0.6]), lambda x: -logistic_slope(x, 35)),
+    ],
+    ids=["singular", "timestamp", "short map"],
+)
+def test_a_sensitive_wrong_gradient_fails_where_differences_still_work(f, x, grad):
+    assert nnlab.check_grad(f, x, grad).verdict == "fail"

@@ -217,5 +217,12 @@ def test_numpys_float64_fails_where_jax_runs_it_in_float32_and_gets_a_nan(has_ow
         nnlab.testing.assert_grad(f, x, grad)
 
 
-def test_a_point_that_needs_float64_is_not_run_in_float32():
+@pytest.mark.filterwarnings("error")
+def test_code_that_needs_float64_is_not_judged_in_float32():
+    def f(x):
+        return 1 / (1 + jnp.exp(-x)) + x
+
     nnlab.testing.assert_grad(jnp.sqrt, np.float64(1e-60))
+    nnlab.testing.assert_grad(lambda x: jnp.sin(x) / 10**10, np.float64(1))
+    nnlab.testing.assert_grad(lambda x: jnp.sin(x).astype(jnp.float64), np.float64(1))
+    nnlab.testing.assert_grad(f, np.float64(-95), jax.enable_x64(True)(jax.grad(f)))

@@ -300,6 +300,11 @@ def test_a_solver_that_takes_the_same_steps_everywhere_is_known_by_its_tolerance
     assert sys.getprofile() is None
 
 
+def test_a_solvers_inner_tolerances_excuse_nothing():
+    f, x, grad = scipy_decay(method="BDF", rtol=1e-10, atol=1e-12)
+    assert nnlab.check_grad(f, x, lambda x: grad(x) * [1.01, 1]).verdict == "fail"
+
+
 def test_a_check_leaves_a_running_profiler_on():
     with cProfile.Profile() as profiler:
         nnlab.check_grad(*scipy_decay())
@@ -311,12 +316,13 @@ def test_a_check_leaves_a_running_profiler_on():
     ("f", "grad"),
     [
         (lambda x: np.sin(x) * np.allclose(x, x), np.cos),
+        (lambda x, tol=1e-3: np.sin(x.clip(tol)), np.cos),
         (lambda x: np.maximum(x - 0.3, 0), lambda x: 1.0 * (x > 0.3)),
         (lambda x: 1 / (x - 0.3), lambda x: -((x - 0.3) ** -2)),
         (lambda x: x + (x > 0.3), np.ones_like),
         (lambda x: np.sin(x.astype(np.float32)).astype(float), np.cos),
     ],
-    ids=["allclose", "kink", "pole", "step", "rounding"],
+    ids=["allclose", "tol without a loop", "kink", "pole", "step", "rounding"],
 )
 def test_other_roughness_is_not_taken_for_a_solver(f, grad):
     x = np.array([0.7, 1.3, 0.5])
