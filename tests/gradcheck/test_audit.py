@@ -239,3 +239,13 @@ def test_a_kink_only_inside_a_rules_special_case_hides_no_wrong_second_derivativ
     f.defjvps(lambda dx, _, x: dx * jnp.where(abs(x) > 1e-7, jnp.cos(x), 1 + abs(x)))
     finding = only(nnlab.audit(f, jnp.array([0.7])))
     assert (finding.mode, finding.point.tolist()) == ("second order", [0.0])
+
+
+def test_a_point_where_the_value_overflows_is_outside_the_domain():
+    @jax.custom_jvp
+    def growth(x):  # past the clamp, float32 gives infinity anyway
+        return jnp.exp(jnp.minimum(x, 95.0))
+
+    growth.defjvps(lambda t, y, x: t * y)
+    assert np.isinf(growth(99.0))
+    assert nnlab.audit(growth, jnp.array([0.99])).findings == []

@@ -217,6 +217,9 @@ class Auditor:
             if mode == "reverse" and outcome is Outcome.RIGHT:
                 is_suspect = self._modes.is_suspect_as_given(point, also_if_inexact=where == _START)
                 outcome = Outcome.WRONG if is_suspect else outcome
+            # Code for float32 may clamp what would overflow there, and is then flat in float64.
+            if outcome is Outcome.WRONG and self._modes.overflows(point):
+                outcome = Outcome.EDGE
             if outcome is Outcome.WRONG:
                 outcome = self._confirm(mode, where, point, prefilter)
             # A kink may lie only inside a special case, so such points are searched too.

@@ -205,6 +205,12 @@ class Modes:
         fits = max(map(largest, (*outputs, *wide))) < float(jnp.finfo(self._dtype).max)
         return fits and (has_nan or worst_error(narrow, wide) > 0.01)
 
+    def overflows(self, point: Point) -> bool:
+        """Whether a finite value is too large for the type that the function computes in."""
+        outputs = as_float64(self._program("reverse", "outputs")(point, point))
+        limit = float(jnp.finfo(self._dtype).max)
+        return any((np.isfinite(y) & (abs(y) > limit)).any() for y in outputs)
+
     def judge_forward(self, point: Point, prefilter: Prefilter) -> list[LeafCheck]:
         """The verdict on forward mode, in the plane of the prefilter's first two directions."""
         base, (u, v) = self.as_given(point), map(self.as_given, prefilter.directions[:2])
