@@ -241,10 +241,11 @@ def test_a_kink_only_inside_a_rules_special_case_hides_no_wrong_second_derivativ
     assert (finding.mode, finding.point.tolist()) == ("second order", [0.0])
 
 
-def test_a_point_where_the_value_overflows_is_outside_the_domain():
+@pytest.mark.parametrize("scale", [1.0, 1e-10])
+def test_a_point_where_the_value_overflows_is_outside_the_domain(scale):
     @jax.custom_jvp
     def growth(x):  # past the clamp, float32 gives infinity anyway
-        return jnp.exp(jnp.minimum(x, 95.0))
+        return scale * jnp.exp(jnp.minimum(x, 95.0))
 
     growth.defjvps(lambda t, y, x: t * y)
     assert np.isinf(growth(99.0))

@@ -214,12 +214,12 @@ class Auditor:
             if mode == "second order" and not prefilter.doubt:
                 prefilter = self._modes.prefilter(mode, point)
             outcome = self._modes.screen(mode, point, prefilter)
+            # Code for float32 may clamp what would overflow there, and is then flat in float64.
+            if outcome is Outcome.WRONG and prefilter.is_sharp and self._modes.overflows(point):
+                outcome = Outcome.EDGE
             if mode == "reverse" and outcome is Outcome.RIGHT:
                 is_suspect = self._modes.is_suspect_as_given(point, also_if_inexact=where == _START)
                 outcome = Outcome.WRONG if is_suspect else outcome
-            # Code for float32 may clamp what would overflow there, and is then flat in float64.
-            if outcome is Outcome.WRONG and self._modes.overflows(point):
-                outcome = Outcome.EDGE
             if outcome is Outcome.WRONG:
                 outcome = self._confirm(mode, where, point, prefilter)
             # A kink may lie only inside a special case, so such points are searched too.

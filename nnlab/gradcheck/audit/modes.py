@@ -85,6 +85,7 @@ class Modes:
         self._dtypes = [each.dtype for each in given]
         self.start = as_float64(self.as_given(code.parameters.values))
         self._program = functools.cache(self._make_program)
+        self._program_as_given = functools.cache(self._make_program_as_given)
         self._usual: dict[Mode, float] = {}
 
     def as_given(self, point: Point) -> Point:
@@ -190,8 +191,7 @@ class Modes:
         """Whether the gradient in the given dtypes has a NaN or an error that float64 hides."""
         if self._dtype == np.float64:
             return False
-        with self.settings.applied():
-            narrow = as_float64(self._gradient_as_given(*[self.as_given(point)] * 2))
+        narrow = self._run_as_given("derivative", point)
         has_nan = any(
             (np.isnan(g) & np.isfinite(x)).any() for g, x in zip(narrow, point, strict=True)
         )
@@ -206,10 +206,8 @@ class Modes:
         return fits and (has_nan or worst_error(narrow, wide) > 0.01)
 
     def overflows(self, point: Point) -> bool:
-        """Whether a finite value is too large for the type that the function computes in."""
-        outputs = as_float64(self._program("reverse", "outputs")(point, point))
-        limit = float(jnp.finfo(self._dtype).max)
-        return any((np.isfinite(y) & (abs(y) > limit)).any() for y in outputs)
+        """Whether the value is infinite in the dtypes given."""
+        return any(np.isinf(output).any() for output in self._run_as_given("outputs", point))
 
     def judge_forward(self, point: Point, prefilter: Prefilter) -> list[LeafCheck]:
         """The verdict on forward mode, in the plane of the prefilter's first two directions."""
@@ -234,11 +232,14 @@ class Modes:
             return max(self._dtypes, key=eps_of)
         return narrowest_dtype(Executable(self.traced).as_traced.closed.jaxpr)[0]
 
-    @functools.cached_property
-    def _gradient_as_given(self) -> Callable[..., Any]:
-        program = self._program("reverse", "derivative")
+    def _run_as_given(self, what: Literal["outputs", "derivative"], point: Point) -> Point:
+        with self.settings.applied():
+            return as_float64(self._program_as_given(what)(*[self.as_given(point)] * 2))
+
+    def _make_program_as_given(self, what: Literal["outputs", "derivative"]) -> Callable[..., Any]:
+        program = self._program("reverse", what)
         if not isinstance(program, Executable):
-            return self._function("reverse", "derivative")
+            return self._function("reverse", what)
         return Executable(program.as_traced, calls=_CALLS, max_iterations=FEWEST_ITERATIONS)
 
     @functools.cached_property
