@@ -11,6 +11,7 @@ from nnlab.gradcheck.doubts import Doubt
 from nnlab.gradcheck.function_under_test import FunctionUnderTest
 from nnlab.gradcheck.numerics import (
     Leaves,
+    are_finite,
     eps_of,
     is_low_precision,
     less_saturated,
@@ -33,7 +34,7 @@ def check_accuracy(function: FunctionUnderTest, rows: list[Row]) -> tuple[list[R
     if dtype == np.float64 or any(row.doubt in (Doubt.RANDOM, Doubt.ENDLESS) for row in rows):
         return rows, []
     outputs, as_given = function.as_given()
-    is_finite = all(np.isfinite(array).all() for array in (*outputs, *as_given))
+    is_finite = are_finite((*outputs, *as_given))
     if not is_finite and program and program.has_endless_loop(function.point, as_given=True):
         reason = f"in {dtype}, {Doubt.ENDLESS.value}"
         return [

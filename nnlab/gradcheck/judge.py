@@ -12,6 +12,7 @@ from nnlab.gradcheck.doubts import KINKS, Doubt
 from nnlab.gradcheck.function_under_test import FunctionUnderTest
 from nnlab.gradcheck.numerics import (
     Leaves,
+    are_finite,
     as_float64,
     eps_of,
     largest,
@@ -37,7 +38,7 @@ def judge(function: FunctionUnderTest, accept_conventions: bool = False) -> list
         accept_conventions: Whether a gradient on a kink passes if it equals that of autodiff.
     """
     program = function.program
-    is_finite = all(np.isfinite(output).all() for output in function.outputs)
+    is_finite = are_finite(function.outputs)
     if not is_finite and program and program.has_endless_loop(function.point):
         blanks = map(LeafCheck, function.names, (leaf.size for leaf in function.point))
         return [mark_inconclusive(row, Doubt.ENDLESS) for row in blanks]

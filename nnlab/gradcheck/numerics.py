@@ -55,6 +55,11 @@ def worst_error(first: Leaves, second: Leaves) -> float:
     return max((error for error in errors if not np.isnan(error)), default=0.0)
 
 
+def are_finite(arrays: Sequence[Any]) -> bool:
+    """Whether none of the arrays holds a NaN or an infinity."""
+    return all(np.isfinite(array).all() for array in arrays)
+
+
 def typical_size(array: np.ndarray) -> float:
     """The root mean square of the elements, or 1 if that is 0 or not finite."""
     size = norm(array) / np.sqrt(array.size)

@@ -16,7 +16,7 @@ from nnlab.gradcheck.jaxpr.executables import Executable
 from nnlab.gradcheck.jaxpr.sites import own_line
 from nnlab.gradcheck.jaxpr.tracing import TracedFunction, trace
 from nnlab.gradcheck.jaxpr.widening import Widening
-from nnlab.gradcheck.numerics import Leaves, as_float64, eps_of, worst_error
+from nnlab.gradcheck.numerics import Leaves, are_finite, as_float64, eps_of, worst_error
 from nnlab.gradcheck.user_code import UserCode, forward_mode, reverse_mode
 
 _FLOAT64 = np.dtype(np.float64)
@@ -113,7 +113,7 @@ class TracedProgram:
         value = self._as_given(self._value) if as_given else self._value
         value.ensure_run(leaves)
         cut_short = value.variant(functools.partial(loops.bound_loops, most=1, mark_with_nan=False))
-        return all(np.isfinite(y).all() for y in as_float64(cut_short(leaves)))
+        return are_finite(as_float64(cut_short(leaves)))
 
     def remaining_change(self, leaves: Leaves, cotangents: list[Any]) -> list[float]:
         """The relative change that one more iteration of each while loop makes. NaN counts as 1.
@@ -127,7 +127,7 @@ class TracedProgram:
                 as_float64([np.abs(leaf) for leaf in jax.tree.leaves(run(*inputs))])
                 for run in (program, program.variant(loops.add_one_iteration))
             )
-            is_finite = all(np.isfinite(leaf).all() for leaf in after)
+            is_finite = are_finite(after)
             changes.append(worst_error(before, after) if is_finite else 1.0)
         return changes
 

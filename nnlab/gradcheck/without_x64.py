@@ -2,13 +2,11 @@
 
 import copy
 import warnings
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from nnlab.gradcheck.black_box import BlackBox
-from nnlab.gradcheck.numerics import as_float64, random_weights
+from nnlab.gradcheck.numerics import are_finite, as_float64, random_weights
 from nnlab.gradcheck.traced_program import TracedProgram
 from nnlab.gradcheck.user_code import UserCode
 
@@ -50,17 +48,13 @@ def hides_a_nan(code: UserCode, program: TracedProgram | None) -> bool:
 def _has_only_a_bad_gradient(code: UserCode) -> bool:
     program = TracedProgram(code, code.trace())
     point, weights = program.point, as_float64(random_weights(program.traced.closed.out_avals))
-    if _are_finite(program.as_given(point, weights)[1]):
+    if are_finite(program.as_given(point, weights)[1]):
         return False
     if not code.by_jax:  # given the NumPy arrays themselves, it may turn x64 on
         plain = BlackBox(code, on_device=False)
-        if _are_finite(plain.as_given(plain.point, weights)[1]):
+        if are_finite(plain.as_given(plain.point, weights)[1]):
             return False
-    return _are_finite(program.value_as_given(point))
-
-
-def _are_finite(arrays: Sequence[Any]) -> bool:
-    return all(np.isfinite(array).all() for array in arrays)
+    return are_finite(program.value_as_given(point))
 
 
 def _fits_float32(array: np.ndarray) -> bool:

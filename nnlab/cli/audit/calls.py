@@ -23,6 +23,7 @@ from nnlab.cli.audit.candidates import (
     meaning_of,
     range_of,
 )
+from nnlab.gradcheck.numerics import are_finite
 
 # For the function's main array. Vectors come first: a softmax or a norm of a scalar shows nothing.
 _SHAPES = [(3,), (4,), (3, 3), (), (2, 3), (6,), (2,), (4, 4), (4, 4, 3), (2, 4, 4, 3)]
@@ -180,7 +181,7 @@ def _first_finite(variants: list[Call]) -> Call | str:
         cause = error and error.get_exception()
         if cause and not getattr(cause, "prim", "").startswith("scatter"):
             problem = "it indexes out of bounds"
-        elif all(np.isfinite(y).all() for y in outputs):
+        elif are_finite(outputs):
             return call
         else:
             problem = "its result is not finite"

@@ -23,7 +23,7 @@ from nnlab.gradcheck.errors import NEEDS_CONCRETE_VALUES, TRACE_ERRORS, describe
 from nnlab.gradcheck.function_under_test import precision_notes
 from nnlab.gradcheck.jaxpr.loops import count_while_loops
 from nnlab.gradcheck.jaxpr.tracing import TracedFunction
-from nnlab.gradcheck.numerics import as_float64
+from nnlab.gradcheck.numerics import are_finite, as_float64
 from nnlab.gradcheck.origins import not_finite, rules
 from nnlab.gradcheck.origins.origin import Origin, origin_at, origin_in
 from nnlab.gradcheck.report import Verdict
@@ -154,7 +154,7 @@ class Auditor:
             self._untried.append("infinite inputs, on which an iteration might never end")
         for where, point in points:
             point = as_float64(self._modes.as_given(point))
-            is_safe = not iterates or all(np.isfinite(leaf).all() for leaf in point)
+            is_safe = not iterates or are_finite(point)
             if where == _START or (is_safe and self._is_in_domain(point)):
                 self._points.setdefault(b"".join(x.tobytes() for x in point), (where, point))
 
@@ -235,7 +235,7 @@ class Auditor:
 
     def _differs_under_vmap(self, where: str, point: Point) -> bool:
         # With an infinite input, the compiler's simplifications decide whether 0 × ∞ is NaN.
-        is_finite = all(np.isfinite(leaf).all() for leaf in point)
+        is_finite = are_finite(point)
         if not is_finite or (values := self._modes.value_under_vmap(point)) is None:
             return False
         reason = f"under vmap the value differs: it is {values[0]:.6g}, and {values[1]:.6g} without"

@@ -15,7 +15,7 @@ from nnlab.gradcheck.audit.points import Point
 from nnlab.gradcheck.errors import TRACE_ERRORS, describe_error
 from nnlab.gradcheck.jaxpr.custom_rules import remove_rules
 from nnlab.gradcheck.jaxpr.interpreter import CALLS, loop_of
-from nnlab.gradcheck.numerics import as_float64
+from nnlab.gradcheck.numerics import are_finite, as_float64
 from nnlab.gradcheck.origins.kinks import COMPARISONS
 
 _TESTS = (*COMPARISONS, "max", "min", "abs", "sign")
@@ -122,7 +122,7 @@ def _solve(step: Callable[..., Any], point: Point, number: int, target: float) -
         miss = np.float64(gap) - target
         length = miss / sum((slope**2).sum() for slope in slopes)
         moved = [x - length * slope for x, slope in zip(point, slopes, strict=True)]
-        if not all(np.isfinite(leaf).all() for leaf in moved):
+        if not are_finite(moved):
             return None
         if abs(miss) < 1e-6:  # rounding lands exactly on a boundary such as x = 4
             return [np.asarray(np.round(leaf, 10)) for leaf in moved]
